@@ -1,0 +1,126 @@
+// The Python module. No other file knows about Python, and none about torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "boxes/boxes.h"
+#include "common/call.h"
+#include "common/dlpack.h"
+#include "conv/conv.h"
+#include "coords/coords.h"
+#include "dense/dense.h"
+#include "maps/maps.h"
+#include "norm/norm.h"
+#include "pool/pool.h"
+#include "voxels/voxels.h"
+
+namespace py = pybind11;
+
+namespace mmsparse {
+namespace {
+
+// Handed over by ext_loader, and kept until the process ends.
+struct Torch {
+  py::handle tensor_type, to_dlpack, allocate, current_stream, threads;
+  const dlpack::ExchangeApi* exchange = nullptr;
+} torch;
+
+DType dtype_of(const dlpack::View& view) {
+  if (view.code == dlpack::kFloat && view.bits == 16) return DType::Float16;
+  if (view.code == dlpack::kBFloat && view.bits == 16) return DType::BFloat16;
+  if (view.code == dlpack::kFloat && view.bits == 32) return DType::Float32;
+  if (view.code == dlpack::kFloat && view.bits == 64) return DType::Float64;
+  if (view.code == dlpack::kInt && view.bits == 32) return DType::Int32;
+  if (view.code == dlpack::kInt && view.bits == 64) return DType::Int64;
+  if (view.code == dlpack::kUnsigned && view.bits == 8) return DType::UInt8;
+  return DType::Other;
+}
+
+void read_view(const dlpack::View& view, Tensor& tensor) {
+  if (view.ndim > Tensor::kMaxDims) fail("tensors may have at most ", Tensor::kMaxDims, " axes");
+  const bool on_cuda = view.device_type == dlpack::kCuda;
+  if (!on_cuda && view.device_type != dlpack::kCpu && view.device_type != dlpack::kPinned)
+    fail("mmsparse runs on CPU and CUDA tensors only");
+  tensor.data = view.data ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
+  tensor.ndim = view.ndim;
+  tensor.device = on_cuda ? view.device_id : -1;
+  tensor.dtype = dtype_of(view);
+  int64_t packed = 1;
+  for (int axis = view.ndim - 1; axis >= 0; packed *= view.shape[axis--]) {
+    tensor.shape[axis] = view.shape[axis];
+    tensor.strides[axis] = view.strides ? view.strides[axis] : packed;
+  }
+}
+
+void read_tensor(py::handle object, Tensor& tensor) {
+  if (!torch.tensor_type) fail<std::runtime_error>("load _ext through mmsparse.ops.ext_loader");
+  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())))
+    fail<TypeError>("expected a torch.Tensor, got ", Py_TYPE(object.ptr())->tp_name);
+  if (torch.exchange) {
+    dlpack::View view;
+    if (torch.exchange->view(object.ptr(), &view)) throw py::error_already_set();
+    return read_view(view, tensor);
+  }
+  const py::capsule capsule = torch.to_dlpack(object);
+  read_view(*capsule.get_pointer<dlpack::View>(), tensor);
+}
+
+void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, py::object allocate,
+            py::object current_stream, py::object threads) {
+  torch = {tensor_type.release(), to_dlpack.release(), allocate.release(), current_stream.release(),
+           threads.release()};
+  if (PyCapsule_IsValid(exchange.ptr(), "dlpack_exchange_api")) {
+    const auto* api = exchange.cast<py::capsule>().get_pointer<dlpack::ExchangeApi>();
+    if (api->major == 1 && api->view) torch.exchange = api;
+  }
+  host.allocate = [](int64_t bytes, int device, void** owner) {
+    py::object buffer = torch.allocate(bytes, device);
+    Tensor tensor;
+    read_tensor(buffer, tensor);
+    *owner = buffer.release().ptr();
+    return tensor.data;
+  };
+  host.release = [](void* owner) { Py_XDECREF(static_cast<PyObject*>(owner)); };
+  host.current_stream = [](int device) {
+    return reinterpret_cast<void*>(torch.current_stream(device).cast<uintptr_t>());
+  };
+  host.threads = [] { return torch.threads().cast<int>(); };
+  host.unlock = [] { return static_cast<void*>(PyEval_SaveThread()); };
+  host.relock = [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); };
+}
+
+}  // namespace
+}  // namespace mmsparse
+
+template <>
+struct pybind11::detail::type_caster<mmsparse::Tensor> {
+  PYBIND11_TYPE_CASTER(mmsparse::Tensor, const_name("Tensor | None"));
+
+  bool load(handle source, bool) {
+    if (!source.is_none()) mmsparse::read_tensor(source, value);
+    return true;
+  }
+};
+
+PYBIND11_MODULE(_ext, module) {
+  using namespace mmsparse;
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      if (error) std::rethrow_exception(error);
+    } catch (const TypeError& wrong_type) {
+      PyErr_SetString(PyExc_TypeError, wrong_type.what());
+    }
+  });
+  module.def("attach", &attach);
+  module.def("source_digest", &source_digest);
+  module.def("cuda_archs", &cuda_archs);
+  module.def("select_kernels", &select_kernels);
+  module.def("selected_kernels", &selected_kernels);
+  bind_boxes(module);
+  bind_conv(module);
+  bind_coords(module);
+  bind_dense(module);
+  bind_maps(module);
+  bind_norm(module);
+  bind_pool(module);
+  bind_voxels(module);
+}

@@ -1,0 +1,9 @@
+// Alone in its file, since the digest changes with every edit.
+#include "common/context.h"
+
+namespace mmsparse {
+
+const char* source_digest() { return MMS_DIGEST; }
+const char* cuda_archs() { return MMS_ARCHS; }
+
+}  // namespace mmsparse

@@ -1,0 +1,43 @@
+// What a launcher knows about where it runs.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "common/tensor.h"
+
+namespace mmsparse {
+
+enum class Isa { Baseline, Avx2, Avx512 };
+
+struct Context {
+  int threads = 1;
+  Isa isa = Isa::Baseline;
+
+  void* stream = nullptr;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block may have
+  bool wgmma = false;
+};
+
+// Each name is "auto" or a kernel family that this machine can run.
+void select_kernels(const std::string& cpu, const std::string& cuda);
+std::pair<std::string, std::string> selected_kernels();
+
+const char* source_digest();
+const char* cuda_archs();
+
+}  // namespace mmsparse
+
+// Declares launchers once for the CPU and once for CUDA. Launchers never allocate device memory
+// and never synchronise.
+#define MMS_LAUNCHERS(...)      \
+  namespace cpu { __VA_ARGS__ } \
+  namespace cuda { __VA_ARGS__ }
+
+// The same where the CPU side is a *_simd.cpp file, which is compiled once per instruction set.
+#define MMS_SIMD_LAUNCHERS(...)      \
+  namespace baseline { __VA_ARGS__ } \
+  namespace avx2 { __VA_ARGS__ }     \
+  namespace avx512 { __VA_ARGS__ }   \
+  namespace cuda { __VA_ARGS__ }

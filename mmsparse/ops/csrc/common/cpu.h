@@ -1,0 +1,33 @@
+// Threads and type dispatch for CPU kernels.
+#pragma once
+
+#include <omp.h>
+
+#include "common/context.h"
+
+namespace mmsparse {
+
+// Calls body(begin, end) on consecutive pieces of `grain` items. The pieces do not depend on the
+// thread count, so neither do results. `body` must not throw.
+template <class Body>
+void parallel_for(const Context& context, int64_t count, int64_t grain, Body body) {
+  const int64_t pieces = ceil_div(count, grain);
+  const auto piece = [&](int64_t i) { body(i * grain, i + 1 < pieces ? (i + 1) * grain : count); };
+  if (context.threads == 1 || pieces < 2) {  // forked workers must stay out of OpenMP
+    for (int64_t i = 0; i < pieces; ++i) piece(i);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic) num_threads(context.threads)
+  for (int64_t i = 0; i < pieces; ++i) piece(i);
+}
+
+// Which thread of a parallel_for this is, for picking its share of scratch memory.
+inline int thread_index(const Context& context) { return omp_get_thread_num() % context.threads; }
+
+// Calls body(T()) with float or double.
+template <class Body>
+void dispatch_cpu_floating(DType dtype, Body body) {
+  dtype == DType::Float64 ? body(double()) : body(float());
+}
+
+}  // namespace mmsparse

@@ -1,0 +1,97 @@
+// Launching, type dispatch and vector access for CUDA kernels.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "common/context.h"
+
+namespace mmsparse::cuda {
+
+constexpr int kBlock = 256;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+inline cudaStream_t stream_of(const Context& context) { return cudaStream_t(context.stream); }
+
+// Runs `kernel` on at least `items` threads; each finds its item with item_index().
+template <class... Parameters, class... Arguments>
+void launch_items(const Context& context, void (*kernel)(Parameters...), int64_t items,
+                  Arguments... arguments) {
+  if (items > 0) kernel<<<ceil_div(items, kBlock), kBlock, 0, stream_of(context)>>>(arguments...);
+}
+__device__ __forceinline__ int64_t item_index() { return int64_t(blockIdx.x) * kBlock + threadIdx.x; }
+
+inline void fill_bytes(const Context& context, void* data, int value, int64_t bytes) {
+  if (bytes > 0) cudaMemsetAsync(data, value, bytes, stream_of(context));
+}
+
+// Calls body(T()) with the C++ type of a floating `dtype`.
+template <class Body>
+void dispatch_floating(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::Float16: return body(__half());
+    case DType::BFloat16: return body(__nv_bfloat16());
+    case DType::Float32: return body(float());
+    default: return body(double());
+  }
+}
+
+template <class T>
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// N values moved by as few memory instructions as their size allows.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T values[N];
+  __device__ __forceinline__ T& operator[](int i) { return values[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return values[i]; }
+};
+
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+template <int N, class T>
+__device__ __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+// Calls body(T(), width) with a compile-time width: 16 bytes of T where rows of `channels` values
+// at all these addresses allow that, and one value otherwise.
+template <class Body>
+void dispatch_packs(DType dtype, int64_t channels, std::initializer_list<const void*> addresses,
+                    Body body) {
+  uintptr_t bits = channels * size_of(dtype);
+  for (const void* address : addresses) bits |= uintptr_t(address);
+  dispatch_floating(dtype, [&](auto zero) {
+    if (bits % 16) return body(zero, std::integral_constant<int, 1>());
+    body(zero, std::integral_constant<int, 16 / sizeof zero>());
+  });
+}
+
+// For small parameter vectors, whose type is not worth a template argument.
+template <class To>
+__device__ __forceinline__ To load_as(const void* data, DType dtype, int64_t i) {
+  switch (dtype) {
+    case DType::Float16: return To(float(static_cast<const __half*>(data)[i]));
+    case DType::BFloat16: return To(float(static_cast<const __nv_bfloat16*>(data)[i]));
+    case DType::Float32: return To(static_cast<const float*>(data)[i]);
+    default: return To(static_cast<const double*>(data)[i]);
+  }
+}
+
+template <class From>
+__device__ __forceinline__ void store_as(void* data, DType dtype, int64_t i, From value) {
+  switch (dtype) {
+    case DType::Float16: static_cast<__half*>(data)[i] = __half(float(value)); break;
+    case DType::BFloat16: static_cast<__nv_bfloat16*>(data)[i] = __nv_bfloat16(float(value)); break;
+    case DType::Float32: static_cast<float*>(data)[i] = float(value); break;
+    default: static_cast<double*>(data)[i] = double(value);
+  }
+}
+
+}  // namespace mmsparse::cuda

@@ -1,0 +1,48 @@
+#include <cuda_runtime.h>
+
+#include <map>
+
+#include "common/device.h"
+
+namespace mmsparse::cuda {
+
+static void require(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail<std::runtime_error>("CUDA error: ", cudaGetErrorString(status));
+}
+
+int exchange_device(int device) {
+  int previous = 0;
+  require(cudaGetDevice(&previous));
+  if (previous != device) require(cudaSetDevice(device));
+  return previous;
+}
+
+void restore_device(int device) noexcept { cudaSetDevice(device); }
+
+void describe_device(int device, Context& context) {
+  static std::map<int, Context> known;  // guarded by Python's lock
+  auto found = known.find(device);
+  if (found == known.end()) {
+    Context card;
+    int major = 0;
+    require(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    require(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    require(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+#ifdef MMS_WITH_WGMMA
+    card.wgmma = major == 9;
+#endif
+    found = known.emplace(device, card).first;
+  }
+  context = found->second;
+}
+
+const char* take_error() {
+  const cudaError_t status = cudaGetLastError();
+  if (status == cudaErrorNoKernelImageForDevice)
+    return "this build has no kernels for this GPU; rebuild here, or set MMSPARSE_CUDA_ARCHS";
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+}  // namespace mmsparse::cuda

@@ -1,0 +1,116 @@
+// Indexing coordinates, finding a layer's output sites, and looking up neighbours.
+#pragma once
+
+#include <vector>
+
+#include "common/context.h"
+#include "coords/site_index.h"
+
+namespace mmsparse {
+
+// An index is 2^n entries and one word more, which is -1 unless a row repeats or is out of bounds.
+struct IndexJob {
+  Coords coords;
+  Rows rows;
+  Bounds bounds;
+  SiteIndex index;
+
+  MMS_INLINE SiteIndex::Entry* fault() const { return index.entries + index.mask + 1; }
+
+  template <int W>
+  MMS_INLINE void add(int row) const {
+    const Site<W> site = coords.load<W>(row);
+    const bool fresh = index.insert(site, row, [&](int id) { return coords.load<W>(id); });
+    if (!fresh || !bounds.contain(site)) SiteIndex::lower(fault(), 0);
+  }
+};
+
+struct LookupJob {
+  Coords queries, sites;
+  Rows rows;  // of the queries
+  int site_count;
+  Rule rule;
+  SiteIndex index;
+  int* table;  // (rows, volume)
+
+  template <int W>
+  MMS_INLINE int find(Site<W> site, int k) const {
+    if (!rule.step(site, k)) return -1;
+    return index.find(site, site_count, [&](int id) { return sites.load<W>(id); });
+  }
+};
+
+// Candidate row * volume + k is the site that offset k leads to from that row. Each distinct site
+// is owned by its lowest candidate, and output rows are numbered in the order of their owners.
+struct SitesJob {
+  Coords coords;
+  Rows rows;
+  Rule rule;
+  Bounds bounds;
+  SiteIndex index;
+  uint32_t* owners;  // one bit a candidate, in `words` words
+  int* ranks;        // (words + 1,): the owners before each word
+  int words;
+
+  template <int W>
+  MMS_INLINE Site<W> site_of(int candidate) const {
+    Site<W> site = coords.load<W>(candidate / rule.volume);
+    rule.step(site, candidate % rule.volume);
+    return site;
+  }
+
+  template <int W>
+  MMS_INLINE void propose(Site<W> site, int row, int k) const {
+    if (rule.step(site, k) && bounds.contain(site))
+      index.insert(site, row * rule.volume + k, [&](int id) { return site_of<W>(id); });
+  }
+};
+
+struct SitesOutput {
+  Coords coords;
+  int capacity;
+  int64_t* first;  // optional: the input row of each site's owner
+
+  template <int W>
+  MMS_INLINE void write(const SitesJob& job, int candidate, int row) const {
+    if (!in_range(row, capacity) || !in_range(candidate / job.rule.volume, job.rows.capacity)) return;
+    coords.store(row, job.site_of<W>(candidate));
+    if (first) first[row] = candidate / job.rule.volume;
+  }
+};
+
+MMS_LAUNCHERS(
+    void build_index(const Context&, const IndexJob& job);
+    void neighbor_table(const Context&, const LookupJob& job);
+    void rank_sites(const Context&, const SitesJob& job, void* scan_workspace);
+    void write_sites(const Context&, const SitesJob& job, const SitesOutput& out);)
+
+using Ints = std::vector<int64_t>;
+
+void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds, const Tensor& index);
+void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& offsets,
+                    const Ints& stride, bool divide, const Tensor& sites, const Tensor& index,
+                    const Tensor& table);
+// `ranking` is (2 * words + 1,) int32 and ends with the number of sites, of which there may be
+// at most `most`.
+void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets, const Ints& stride,
+                bool divide, const Ints& bounds, int64_t most, const Tensor& ranking);
+void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride, bool divide,
+                 const Tensor& ranking, const Tensor& out, const Tensor& first);
+
+template <class Module>
+void bind_coords(Module& module) {
+  module.def("build_index", &build_index);
+  module.def("neighbor_table", &neighbor_table);
+  module.def("rank_sites", &rank_sites);
+  module.def("write_sites", &write_sites);
+}
+
+// Calls body(width) with the compile-time width that serves `columns`.
+template <class Body>
+void dispatch_columns(int columns, Body body) {
+  if (columns == kUsualColumns) return body(std::integral_constant<int, kUsualColumns>());
+  body(std::integral_constant<int, kMaxColumns>());
+}
+
+}  // namespace mmsparse
