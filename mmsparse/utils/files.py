@@ -49,3 +49,8 @@ def fingerprint(paths: Iterable[StrPath]) -> str:
         state = (os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         digest.update(repr(state).encode())
     return digest.hexdigest()
+
+
+def list_stems(folder: Path, suffix: str) -> set[str]:
+    """Names of the `suffix` files in `folder`, if it exists, without hidden ones such as `._x`."""
+    return {path.stem for path in folder.glob(f"*{suffix}") if not path.name.startswith(".")}

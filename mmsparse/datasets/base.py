@@ -1,0 +1,120 @@
+"""What all datasets and all transforms have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmsparse.registry import TRANSFORMS
+from mmsparse.utils.checks import check_classes
+from mmsparse.utils.files import StrPath
+from mmsparse.utils.progress import track
+
+Sample = dict[str, Any]
+Seed = int | Sequence[int]
+
+MAX_REPORTED = 10
+
+
+class Transform(ABC):
+    """A step of a pipeline."""
+
+    def prepare(self, dataset: "LidarDataset") -> None:  # noqa: B027 (most need nothing)
+        """Checks the settings against `dataset`, and builds whatever workers will share."""
+
+    @abstractmethod
+    def __call__(self, sample: Sample, rng: np.random.Generator, dataset: "LidarDataset") -> None:
+        """Changes `sample` in place, with no randomness but `rng`."""
+
+
+Pipeline = Sequence[Mapping[str, Any] | Transform]
+
+
+def build_transforms(steps: Pipeline) -> list[Transform]:
+    if not isinstance(steps, list | tuple):
+        raise TypeError(f"expected a list of transforms, not {steps!r}")
+    return [step if isinstance(step, Transform) else TRANSFORMS.build(dict(step)) for step in steps]
+
+
+class LidarDataset(ABC):
+    """Frames that are read on demand and passed through a pipeline."""
+
+    def __init__(self, ids: Sequence[str], classes: Sequence[str], pipeline: Pipeline) -> None:
+        self.ids = list(ids)
+        self.classes = check_classes(classes)
+        self.pipeline = build_transforms(pipeline)
+        self._prepared = False
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.sample(index, range(len(self))[index])
+
+    def sample(self, index: int, seed: Seed) -> Sample:
+        """Frame `index` after the pipeline. The same seed gives the same sample."""
+        self._prepare()
+        sample, rng = self.load(index), np.random.default_rng(seed)
+        for transform in self.pipeline:
+            transform(sample, rng, self)
+        if "boxes" in sample:
+            wanted = sample["labels"] >= 0
+            sample["boxes"], sample["labels"] = sample["boxes"][wanted], sample["labels"][wanted]
+        return sample
+
+    def check(self) -> None:
+        """Names the missing and damaged files in one ValueError, then builds the caches.
+
+        Call it before starting workers, so that they share those instead of each building its own.
+        """
+        problems = []
+        for frame in track(self.ids, "Checking the data"):
+            for check_file in self._file_checks(frame):
+                try:
+                    check_file()
+                except OSError as error:
+                    missing = isinstance(error, FileNotFoundError)
+                    problems.append(f"{error.filename}: {'missing' if missing else error.strerror}")
+                except ValueError as error:
+                    problems.append(str(error))
+        if problems:
+            lines = problems[:MAX_REPORTED]
+            if len(problems) > MAX_REPORTED:
+                lines.append(f"and {len(problems) - MAX_REPORTED} more")
+            count = "1 file" if len(problems) == 1 else f"{len(problems)} files"
+            raise ValueError("\n  ".join([f"{count} of the dataset cannot be used:", *lines]))
+        self._prepare()
+
+    def _prepare(self) -> None:
+        if not self._prepared:
+            for transform in self.pipeline:
+                transform.prepare(self)
+            self._prepared = True
+
+    @abstractmethod
+    def load(self, index: int) -> Sample:
+        """Frame `index` before the pipeline, in arrays of its own.
+
+        Objects outside `classes` have label -1 here, so that transforms can keep clear of them.
+        """
+
+    @abstractmethod
+    def source(self) -> tuple[str, list[Path]]:
+        """For caches: a text that says which data this is, and the files it depends on."""
+
+    def _file_checks(self, frame: str) -> Iterator[Callable[[], object]]:
+        """For each file of `frame`, a quick call that raises if the file is unfit."""
+        return iter(())
+
+
+def find_folder(data_root: StrPath, candidates: Sequence[str], dataset: str) -> Path:
+    """The first of `candidates` that exists under `data_root`."""
+    root = Path(data_root).expanduser().absolute()
+    if not root.is_dir():
+        raise FileNotFoundError(f"{root}: no such folder; data_root must be the {dataset} folder")
+    for candidate in candidates:
+        if (root / candidate).is_dir():
+            return root / candidate
+    raise FileNotFoundError(f"{root}: not a {dataset} folder, as it has no {candidates[0]}/")

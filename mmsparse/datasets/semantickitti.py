@@ -1,0 +1,121 @@
+"""SemanticKITTI, in its official layout."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, find_folder
+from mmsparse.io.scans import check_point_labels, count_points, read_labelled_scan
+from mmsparse.registry import DATASETS
+from mmsparse.utils.checks import class_indices
+from mmsparse.utils.files import StrPath, list_stems
+
+RAW_IDS = {
+    "car": (10, 252),
+    "bicycle": (11,),
+    "motorcycle": (15,),
+    "truck": (18, 258),
+    "other-vehicle": (13, 16, 20, 256, 257, 259),
+    "person": (30, 254),
+    "bicyclist": (31, 253),
+    "motorcyclist": (32, 255),
+    "road": (40, 60),
+    "parking": (44,),
+    "sidewalk": (48,),
+    "other-ground": (49,),
+    "building": (50,),
+    "fence": (51,),
+    "vegetation": (70,),
+    "trunk": (71,),
+    "terrain": (72,),
+    "pole": (80,),
+    "traffic-sign": (81,),
+}
+IGNORED_IDS = (0, 1, 52, 99)
+SEQUENCES = {
+    "train": (0, 1, 2, 3, 4, 5, 6, 7, 9, 10),
+    "val": (8,),
+    "trainval": tuple(range(11)),
+    "test": tuple(range(11, 22)),
+}
+_UNKNOWN = -2
+
+
+@DATASETS.register_module()
+class SemanticKittiDataset(LidarDataset):
+    """Whole scans with a label for each point.
+
+    Args:
+        data_root: The folder that holds `sequences/` or `dataset/sequences/`.
+        split: "train" (00-07, 09, 10), "val" (08), "trainval" or "test" (11-21, no labels).
+        classes: Any of the benchmark's 19, in any order. Points of the others get label -1.
+        pipeline: Transforms, or their configs.
+    """
+
+    def __init__(
+        self,
+        data_root: StrPath,
+        split: str,
+        classes: Sequence[str] = tuple(RAW_IDS),
+        pipeline: Pipeline = (),
+    ) -> None:
+        if split not in SEQUENCES:
+            raise ValueError(f"split must be one of {', '.join(SEQUENCES)}, not {split!r}")
+        self.split, self._labelled = split, split != "test"
+        self._folder = find_folder(data_root, ["sequences", "dataset/sequences"], "SemanticKITTI")
+        super().__init__(self._list_frames(), classes, pipeline)
+
+        raw_ids = list(RAW_IDS.values())
+        self._label_of_id = np.full(1 << 16, _UNKNOWN, np.int64)
+        self._label_of_id[np.concatenate([IGNORED_IDS, *raw_ids])] = -1
+        for label, index in enumerate(class_indices(self.classes, list(RAW_IDS), "SemanticKITTI")):
+            self._label_of_id[list(raw_ids[index])] = label
+
+    def _list_frames(self) -> list[str]:
+        frames, absent = [], []
+        for sequence in (f"{number:02}" for number in SEQUENCES[self.split]):
+            folder = self._folder / sequence
+            stems = list_stems(folder / "velodyne", ".bin") | list_stems(
+                folder / "labels", ".label"
+            )
+            frames += [f"{sequence}/{stem}" for stem in sorted(stems)]
+            if not stems:
+                absent.append(sequence)
+        problem = f"{self._folder}: no scans of the {self.split} sequences {', '.join(absent)}"
+        if not frames:
+            raise FileNotFoundError(problem)
+        if absent:
+            warnings.warn(f"{problem}; using the others", stacklevel=3)
+        return frames
+
+    def load(self, index: int) -> Sample:
+        frame = self.ids[index]
+        scan, label_path = self._paths(frame)
+        points, ids = read_labelled_scan(scan, label_path if self._labelled else None)
+        sample: Sample = {"id": frame, "points": points, "meta": {}}
+        if ids is not None:
+            labels = sample["point_labels"] = self._label_of_id.take(ids)
+            if labels.min() == _UNKNOWN:
+                raise ValueError(
+                    f"{label_path}: {ids[labels.argmin()]} is not a raw SemanticKITTI class id; "
+                    "the file is damaged, or its ids were already remapped"
+                )
+        return sample
+
+    def source(self) -> tuple[str, list[Path]]:
+        files = [path for frame in self.ids for path in self._paths(frame) if path.exists()]
+        return f"SemanticKITTI {self._folder.resolve()} {self.split}", files
+
+    def _file_checks(self, frame: str) -> Iterator[Callable[[], object]]:
+        scan, labels = self._paths(frame)
+        if self._labelled:
+            yield lambda: check_point_labels(labels, count_points(scan))
+        else:
+            yield lambda: count_points(scan)
+
+    def _paths(self, frame: str) -> tuple[Path, Path]:
+        sequence, stem = frame.split("/")
+        folder = self._folder / sequence
+        return folder / f"velodyne/{stem}.bin", folder / f"labels/{stem}.label"

@@ -1,0 +1,177 @@
+"""KITTI's text files (objects, calibration, splits) and the size of its images."""
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmsparse.io.text import is_number, parse_numbers, read_rows
+from mmsparse.utils.files import StrPath, atomic_write
+
+KITTI_TYPES = (
+    *("Car", "Van", "Truck", "Pedestrian", "Person_sitting"),
+    *("Cyclist", "Tram", "Misc", "DontCare"),
+)
+LABEL_FIELDS = 15
+
+_SPELLING = {name.casefold(): name for name in KITTI_TYPES}
+_MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
+# The second spellings are those of KITTI's tracking benchmark.
+_MATRIX_KEYS = {name.casefold(): name for name in _MATRICES} | {
+    "r_rect": "R0_rect",
+    "tr_velo_cam": "Tr_velo_to_cam",
+}
+
+
+@dataclass(frozen=True)
+class KittiObjects:
+    """The rows of a label or result file."""
+
+    types: np.ndarray  # (N,) str
+    # (N, 15): truncation, occlusion, alpha, left, top, right, bottom, h, w, l, x, y, z, ry, score
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.types)
+
+    def __getitem__(self, rows: np.ndarray) -> "KittiObjects":
+        return KittiObjects(self.types[rows], self.values[rows])
+
+    @staticmethod
+    def concatenate(parts: Sequence["KittiObjects"]) -> "KittiObjects":
+        return KittiObjects(
+            np.concatenate([part.types for part in parts]),
+            np.concatenate([part.values for part in parts]),
+        )
+
+    @property
+    def truncation(self) -> np.ndarray:
+        return self.values[:, 0]
+
+    @property
+    def occlusion(self) -> np.ndarray:
+        return self.values[:, 1]
+
+    @property
+    def image_boxes(self) -> np.ndarray:
+        """(N, 4) left, top, right, bottom, in pixels."""
+        return self.values[:, 3:7]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """(N, 3) length, width, height."""
+        return self.values[:, 9:6:-1]
+
+    @property
+    def positions(self) -> np.ndarray:
+        """(N, 3) bottom centres in the rectified camera frame."""
+        return self.values[:, 10:13]
+
+    @property
+    def rotation_y(self) -> np.ndarray:
+        return self.values[:, 13]
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.values[:, 14]
+
+
+def read_objects(path: StrPath, scored: bool = False) -> KittiObjects:
+    """Reads a label file, or a result file if `scored`. A label's score is not needed."""
+    types: list[str] = []
+    values = []
+    stray_title = None
+    for line, fields in read_rows(path):
+        if not types and _is_title(fields):
+            stray_title = line if len(fields) < LABEL_FIELDS else None
+            continue
+        if not LABEL_FIELDS + scored <= len(fields) <= LABEL_FIELDS + 1:
+            layout = "type, truncation, occlusion, alpha, 2D box, h w l, x y z, ry"
+            raise ValueError(
+                f"{path}, line {line}: {len(fields)} fields, expected {LABEL_FIELDS + scored} "
+                f"({layout}{', score' if scored else ''})"
+            )
+        if is_number(fields[0]):
+            raise ValueError(f"{path}, line {line}: starts with {fields[0]}, not a class name")
+        types.append(_SPELLING.get(fields[0].casefold(), fields[0]))
+        values.append([*parse_numbers(fields[1:], path, line), 1.0][:LABEL_FIELDS])
+        # Results of 2D detectors give -1 for the size, as DontCare labels do.
+        if not scored and types[-1] != "DontCare" and min(values[-1][7:10]) <= 0:
+            raise ValueError(f"{path}, line {line}: height, width and length must be positive")
+    if stray_title and not types:
+        raise ValueError(f"{path}, line {stray_title}: not a KITTI object")
+    return KittiObjects(np.array(types, str), np.array(values).reshape(-1, LABEL_FIELDS))
+
+
+def _is_title(fields: list[str]) -> bool:
+    """Tells a title or a row of column names from an object, even one that is cut short."""
+    return fields[0].casefold() not in _SPELLING and sum(map(is_number, fields)) < 4
+
+
+def write_results(path: StrPath, objects: KittiObjects) -> None:
+    with atomic_write(path) as file:
+        for name, row in zip(objects.types, objects.values, strict=True):
+            numbers = " ".join(f"{value:.4f}" for value in row[2:14])
+            file.write(f"{name} -1 -1 {numbers} {row[14]:.6f}\n".encode())
+
+
+def read_calibration(path: StrPath) -> tuple[np.ndarray, np.ndarray]:
+    """LiDAR to rectified camera (4, 4), and rectified camera to camera 2's image (3, 4)."""
+    found: dict[str, np.ndarray] = {}
+    for line, fields in read_rows(path):
+        key, *numbers = re.sub("[:=]", " ", " ".join(fields)).split() or [""]
+        if (name := _MATRIX_KEYS.get(key.casefold())) is None:
+            continue
+        rows, columns = _MATRICES[name]
+        if len(numbers) != rows * columns:
+            raise ValueError(
+                f"{path}, line {line}: {name} has {len(numbers)} numbers, not {rows * columns}"
+            )
+        matrix = np.eye(4)
+        matrix[:rows, :columns] = np.reshape(parse_numbers(numbers, path, line), (rows, columns))
+        if abs(np.linalg.det(matrix)) < 1e-6:
+            raise ValueError(f"{path}, line {line}: {name} cannot be inverted")
+        if not np.array_equal(found.setdefault(name, matrix), matrix):
+            raise ValueError(f"{path}, line {line}: a second, different {name}")
+    if missing := [name for name in _MATRICES if name not in found]:
+        raise ValueError(f"{path}: truncated, or not a calibration: no {', '.join(missing)}")
+    return found["R0_rect"] @ found["Tr_velo_to_cam"], found["P2"][:3]
+
+
+def read_split(path: StrPath) -> list[str]:
+    """Frame ids in file order. Numbers get back the leading zeros that spreadsheets drop."""
+    rows = list(read_rows(path))
+    numbered = [index for index, (_, fields) in enumerate(rows) if _is_numbered(fields)]
+    lines: dict[str, int] = {}
+    # Words above a list of numbers are its title; in a list without numbers they are the ids.
+    for line, fields in rows[numbered[0] if numbered else 0 :]:
+        if len(fields) > 1 and not _is_numbered(fields):
+            raise ValueError(f"{path}, line {line}: expected a frame id, found {len(fields)} words")
+        for frame in map(_frame_id, fields):
+            if frame in lines:
+                raise ValueError(f"{path}, line {line}: {frame} is on line {lines[frame]} too")
+            lines[frame] = line
+    if not lines:
+        raise ValueError(f"{path}: lists no frames")
+    return list(lines)
+
+
+def _frame_id(field: str) -> str:
+    stem = re.sub(r"\.(bin|txt|png)$", "", field, flags=re.IGNORECASE)
+    return stem.zfill(6) if stem.isdigit() else stem
+
+
+def _is_numbered(fields: list[str]) -> bool:
+    return all(_frame_id(field).isdigit() for field in fields)
+
+
+def read_image_size(path: Path) -> tuple[int, int]:
+    """Width and height from the header of a PNG file."""
+    with open(path, "rb") as file:
+        header = file.read(24)
+    if len(header) < 24 or not header.startswith(b"\x89PNG\r\n\x1a\n"):
+        raise ValueError(f"{path}: truncated, or not a PNG image")
+    return struct.unpack(">II", header[16:])

@@ -1,0 +1,53 @@
+"""Splitting small text files into fields, however they were saved."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from math import isfinite
+from pathlib import Path
+
+from mmsparse.utils.files import StrPath
+
+MAX_TEXT_BYTES = 16 << 20
+
+_DECIMAL_COMMA = re.compile(r"[^,]*|[-+]?\d+,\d+([eE][-+]?\d+)?")
+_BLANKS = str.maketrans(";|\"'", "    ")
+
+
+def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
+    """Yields (line number, fields) for each line that holds more than a `#` comment."""
+    if os.path.getsize(path) > MAX_TEXT_BYTES:
+        raise ValueError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
+    for number, line in enumerate(text.translate(_BLANKS).split("\n"), 1):
+        if fields := _split(line.partition("#")[0]):
+            yield number, fields
+
+
+def _split(line: str) -> list[str]:
+    fields = line.split()
+    if "," not in line:
+        return fields
+    if len(fields) > 2 and all(map(_DECIMAL_COMMA.fullmatch, fields)):
+        return line.replace(",", ".").split()
+    return line.replace(",", " ").split()
+
+
+def is_number(field: str) -> bool:
+    try:
+        return isfinite(float(field))
+    except ValueError:
+        return False
+
+
+def parse_numbers(fields: Sequence[str], path: StrPath, line: int) -> list[float]:
+    try:
+        numbers = list(map(float, fields))
+        if all(map(isfinite, numbers)):
+            return numbers
+    except ValueError:
+        pass
+    culprit = next(field for field in fields if not is_number(field))
+    raise ValueError(f"{path}, line {line}: {culprit[:40]!r} is not a finite number")
