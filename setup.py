@@ -112,7 +112,9 @@ def ninja_file(target: str) -> str:
         own_archs = {"90"} & set(archs) if source.stem.endswith("_wgmma") else archs
         if own_archs:
             compile_("cuda", source, " ".join(map(gencode, own_archs)))
-    compile_("cxx", CSRC / "bind.cpp", include(pybind11.get_include(), sysconfig.get_path("include")))
+    compile_(
+        "cxx", CSRC / "bind.cpp", include(pybind11.get_include(), sysconfig.get_path("include"))
+    )
     digest = runpy.run_path(str(CSRC.parent / "source_digest.py"))["source_digest"]()
     for source in sorted(CSRC.glob("*/*.cpp")):
         if source.stem == "build_info":

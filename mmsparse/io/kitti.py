@@ -79,6 +79,11 @@ class KittiObjects:
         return self.values[:, 14]
 
 
+def kitti_spelling(name: str) -> str:
+    """One of KITTI's types in its official letter case; any other name as it is."""
+    return _SPELLING.get(name.casefold(), name)
+
+
 def read_objects(path: StrPath, scored: bool = False) -> KittiObjects:
     """Reads a label file, or a result file if `scored`. A label's score is not needed."""
     types: list[str] = []
@@ -96,7 +101,7 @@ def read_objects(path: StrPath, scored: bool = False) -> KittiObjects:
             )
         if is_number(fields[0]):
             raise ValueError(f"{path}, line {line}: starts with {fields[0]}, not a class name")
-        types.append(_SPELLING.get(fields[0].casefold(), fields[0]))
+        types.append(kitti_spelling(fields[0]))
         values.append([*parse_numbers(fields[1:], path, line), 1.0][:LABEL_FIELDS])
         # Results of 2D detectors give -1 for the size, as DontCare labels do.
         if not scored and types[-1] != "DontCare" and min(values[-1][7:10]) <= 0:

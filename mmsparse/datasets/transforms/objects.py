@@ -65,7 +65,7 @@ class PasteObjects(Transform):
         database, present = self._database, len(sample["boxes"])
         draws = [np.zeros(0, np.int64)]
         for label, count, pool in self._pools:
-            wanted = min(count - np.count_nonzero(sample["labels"] == label), len(pool))
+            wanted = min(count - int((sample["labels"] == label).sum()), len(pool))
             if wanted > 0:
                 draws.append(rng.choice(pool, wanted, replace=False))
         drawn = np.concatenate(draws)

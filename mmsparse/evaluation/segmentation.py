@@ -1,0 +1,45 @@
+"""Scores for point labels."""
+
+import numpy as np
+
+from mmsparse.evaluation.base import Metric, Record, Scores, Table, name_of
+from mmsparse.registry import METRICS
+
+
+@METRICS.register_module()
+class SegmentationMetric(Metric):
+    """IoU of each class, their mean and point accuracy, over all points not labelled -1.
+
+    Keys are `car/IoU`, `mIoU` and `accuracy`. A class that is neither true nor predicted for any
+    such point is left out. A predicted -1 counts as wrong.
+
+    Args:
+        classes: The names of the labels.
+    """
+
+    def _summarise(self, sample: Record, prediction: Record) -> np.ndarray:
+        """(3, classes): the points that are truly, by prediction, and by both of each class."""
+        name = name_of(sample)
+        truth = self._labels(sample, "point_labels", name, lowest=-1)
+        predicted = self._labels(prediction, "labels", f"the prediction for {name}", lowest=-1)
+        if len(predicted) != len(truth):
+            raise ValueError(f"{len(predicted)} labels for the {len(truth)} points of {name}")
+        columns = truth, predicted[truth >= 0], truth[truth == predicted]
+        return np.stack([np.bincount(c + 1, minlength=len(self.classes) + 1)[1:] for c in columns])
+
+    def _score(self, results: list) -> tuple[Scores, Table]:
+        true, predicted, both = np.sum(results, 0)
+        if not true.any():
+            raise ValueError(f"IoU is undefined: none of the {len(results)} frames has a label")
+        scores: Scores = {}
+        table: Table = [["", "points", "IoU"]]
+        for index, name in enumerate(self.classes):
+            if either := true[index] + predicted[index] - both[index]:
+                scores[f"{name}/IoU"] = float(100 * both[index] / either)
+            table.append([name, f"{true[index]:,}", scores.get(f"{name}/IoU")])
+        overall = {
+            "mIoU": float(np.mean(list(scores.values()))),
+            "accuracy": float(100 * both.sum() / true.sum()),
+        }
+        table.extend([name, "", value] for name, value in overall.items())
+        return overall | scores, table
