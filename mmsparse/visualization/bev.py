@@ -23,6 +23,7 @@ TRUE_FILL, TRUE_EDGE = "#ffffff2e", "#ffffffb0"
 CLASS_COLOURS = ["#ffb000", "#ff5c8a", "#4ade80", "#c084fc", *colormaps["Set3"](range(12))]
 HEIGHT_COLOURS = LinearSegmentedColormap.from_list("height", ["#2f4f7f", "#3fa9d9", "#d6f6ff"])
 SIDE = 8.0  # inches, of the longer side of the plot
+MARGINS = (0.6, 1.0)  # inches beside it and above and below it
 
 
 def save_bev(
@@ -57,7 +58,7 @@ def save_bev(
         low, high = np.reshape(check_point_range(point_range), (2, 3))[:, :2]
 
     # No pyplot: it would choose a window system and keep the figure alive.
-    width, height = np.maximum(SIDE * (high - low) / (high - low).max(), 3) + 0.8
+    width, height = np.maximum(SIDE * (high - low) / (high - low).max(), 3) + MARGINS
     figure = Figure((width, height), dpi=150, facecolor=BACKGROUND, layout="constrained")
     axes = figure.add_subplot(facecolor=BACKGROUND, aspect="equal")
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
@@ -76,8 +77,8 @@ def save_bev(
         if scores is not None:
             _draw_scores(axes, boxes[rows], scores[rows], colour)
     if legend:
-        style = {"facecolor": BACKGROUND, "edgecolor": "#30363d", "labelcolor": INK, "fontsize": 8}
-        axes.legend(handles=legend, loc="upper right", framealpha=0.9, **style)
+        style: dict[str, Any] = {"frameon": False, "labelcolor": INK, "fontsize": 8}
+        figure.legend(handles=legend, loc="outside lower center", ncols=int(width / 2), **style)
     with atomic_write(path) as file:
         figure.savefig(file, format=kind)
 

@@ -107,22 +107,25 @@ class Street:
             return uniform(-radius, radius, self._rng.poisson(2 * radius / spacing)).tolist()
 
         add(GROUND, 0, kerb + _SIDEWALK / 2, 0, 2 * radius, _SIDEWALK, 0.12)
+        for x in spots(10):  # long grass
+            size = uniform(8, 20), 10, 0.8
+            add(VEGETATION, x, garden + uniform(5, 12), -0.4, *size, leafy=1.5)
         for x in spots(18):
             add(POLE, x, kerb + 0.4, 0, 0.15, 0.15, uniform(3, 7))
         for x in spots(14):
             add(CLUTTER, x, kerb + uniform(1, 2), 0, *uniform(0.4, 1.4, 3))
-        for x in spots(22):
+        for x in spots(35):
             add(BUILDING, x, garden, 0, uniform(4, 12), 0.15, uniform(0.7, 1.8))
-        for x in spots(5):
-            size = uniform(1, 5), uniform(1, 3), uniform(1, 3)
-            add(VEGETATION, x, garden + uniform(1.5, 8), -0.3, *size, leafy=0.25)
-        for x in spots(7):
-            y, trunk, crown = garden + uniform(0.5, 22), uniform(1.2, 2.5), uniform(3, 6)
+        for x in spots(2.5):
+            size = uniform(2, 7), uniform(1.5, 4), uniform(1, 3.5)
+            add(VEGETATION, x, garden + uniform(2, 14), -0.4, *size, leafy=uniform(0.4, 2))
+        for x in spots(3):
+            y, trunk, crown = garden + uniform(0.5, 30), uniform(0.8, 2.2), uniform(3, 7)
             add(VEGETATION, x, y, 0, 0.35, 0.35, trunk + 1)
-            add(VEGETATION, x, y, trunk, crown, crown, crown, leafy=0.8)
+            add(VEGETATION, x, y, trunk, crown, crown, crown, leafy=2.5)
         x = -radius - uniform(0, 10)
         while x < radius:
             length, depth = uniform(8, 22), uniform(8, 14)
-            y = garden + uniform(2, 14) + depth / 2
+            y = garden + uniform(3, 24) + depth / 2
             add(BUILDING, x + length / 2, y, 0, length, depth, uniform(5, 12))
-            x += length + uniform(1, 12)
+            x += length + uniform(2, 18)
