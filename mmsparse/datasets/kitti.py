@@ -12,6 +12,7 @@ from mmsparse.io.kitti import (
     read_image_size,
     read_objects,
     read_split,
+    warn_of_strange_types,
 )
 from mmsparse.io.scans import count_points, read_scan
 from mmsparse.registry import DATASETS
@@ -44,6 +45,7 @@ class KittiDataset(LidarDataset):
         self._folder = find_folder(
             data_root, ["training" if self._labelled else "testing"], "KITTI"
         )
+        self._first_file_of_type: dict[str, Path] = {}
         super().__init__(self._list_frames(), classes, pipeline)
 
     def _list_frames(self) -> list[str]:
@@ -54,7 +56,11 @@ class KittiDataset(LidarDataset):
                     f"{lists / f'{self.split}.txt'}: missing; the splits there are "
                     + ", ".join(sorted(names))
                 )
-            return read_split(lists / f"{self.split}.txt")
+            # Spreadsheets drop leading zeros.
+            return [
+                frame.zfill(6) if frame.isdigit() and not self._scan(frame).exists() else frame
+                for frame in read_split(lists / f"{self.split}.txt")
+            ]
 
         # Any one file makes a frame, so that the loss of another is noticed and moves no split.
         kinds = {"velodyne": ".bin", "velodyne_reduced": ".bin", "label_2": ".txt", "calib": ".txt"}
@@ -90,18 +96,12 @@ class KittiDataset(LidarDataset):
 
     def check(self) -> None:
         super().check()
-        # Data in KITTI's layout may have types of its own; a name that none has is a mistake.
-        unseen = {name.casefold(): name for name in self.classes}
-        for name in KITTI_TYPES:
-            unseen.pop(name.casefold(), None)
-        for frame in self.ids if self._labelled else ():
-            if not unseen:
-                return
-            for name in read_objects(self._labels(frame)).types:
-                unseen.pop(name.casefold(), None)
-        if unseen and self._labelled:
+        # Data in KITTI's layout may have types of its own, so a strange name is only a warning.
+        warn_of_strange_types(self._first_file_of_type, self.classes)
+        known = {name.casefold() for name in (*KITTI_TYPES, *self._first_file_of_type)}
+        if self._labelled and (unseen := [c for c in self.classes if c.casefold() not in known]):
             warnings.warn(
-                f"no label of the {self.split} split has the class {', '.join(unseen.values())}; "
+                f"no label of the {self.split} split has the class {', '.join(unseen)}; "
                 f"KITTI's are {', '.join(KITTI_TYPES[:-1])}",
                 stacklevel=2,
             )
@@ -116,7 +116,11 @@ class KittiDataset(LidarDataset):
         yield lambda: read_calibration(self._calibration(frame))
         yield lambda: self._image_size(frame)
         if self._labelled:
-            yield lambda: read_objects(self._labels(frame))
+            yield lambda: self._note_types(self._labels(frame))
+
+    def _note_types(self, path: Path) -> None:
+        for name in read_objects(path).types.tolist():
+            self._first_file_of_type.setdefault(name, path)
 
     def _scan(self, frame: str) -> Path:
         reduced = self._folder / "velodyne_reduced" / f"{frame}.bin"

@@ -9,7 +9,13 @@ import numpy as np
 
 from mmsparse.evaluation.base import Metric, Record, Scores, Table, name_of
 from mmsparse.evaluation.kitti_ap import DIFFICULTIES, MIN_OVERLAP, kitti_ap
-from mmsparse.io.kitti import KittiObjects, kitti_spelling, read_objects, write_results
+from mmsparse.io.kitti import (
+    KittiObjects,
+    kitti_spelling,
+    read_objects,
+    warn_of_strange_types,
+    write_results,
+)
 from mmsparse.registry import METRICS
 from mmsparse.utils.files import StrPath, list_stems
 from mmsparse.utils.progress import track
@@ -40,10 +46,16 @@ def evaluate_kitti(label_dir: StrPath, result_dir: StrPath) -> dict[str, Any]:
             f"file in {result_dir} and are not scored; no detections is an empty file",
             stacklevel=2,
         )
-    labels, results = [], []
+    labels: list[KittiObjects] = []
+    results: list[KittiObjects] = []
+    first_file_of_type: dict[str, Path] = {}
     for frame in track(sorted(frames), "Reading labels and results"):
-        labels.append(read_objects(label_dir / f"{frame}.txt"))
-        results.append(read_objects(result_dir / f"{frame}.txt", scored=True))
+        for folder, files in ((label_dir, labels), (result_dir, results)):
+            path = folder / f"{frame}.txt"
+            files.append(read_objects(path, scored=files is results))
+            for name in files[-1].types.tolist():
+                first_file_of_type.setdefault(name, path)
+    warn_of_strange_types(first_file_of_type)
     return kitti_ap(labels, results)
 
 

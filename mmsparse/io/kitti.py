@@ -2,7 +2,8 @@
 
 import re
 import struct
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ KITTI_TYPES = (
 LABEL_FIELDS = 15
 
 _SPELLING = {name.casefold(): name for name in KITTI_TYPES}
+_SUFFIX = re.compile(r"\.(bin|txt|png)$", re.IGNORECASE)
+_ID = re.compile(r"\w[\w.+-]*")
 _MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
 # The second spellings are those of KITTI's tracking benchmark.
 _MATRIX_KEYS = {name.casefold(): name for name in _MATRICES} | {
@@ -84,6 +87,14 @@ def kitti_spelling(name: str) -> str:
     return _SPELLING.get(name.casefold(), name)
 
 
+def warn_of_strange_types(first_file: Mapping[str, StrPath], classes: Sequence[str] = ()) -> None:
+    """Warns of types that are neither KITTI's nor in `classes`, given a file that has each."""
+    known = _SPELLING.keys() | {name.casefold() for name in classes}
+    strange = [f"{t!r} ({path})" for t, path in first_file.items() if t.casefold() not in known]
+    if strange:
+        warnings.warn(f"ignoring objects of unknown type: {', '.join(strange[:5])}", stacklevel=3)
+
+
 def read_objects(path: StrPath, scored: bool = False) -> KittiObjects:
     """Reads a label file, or a result file if `scored`. A label's score is not needed."""
     types: list[str] = []
@@ -147,15 +158,15 @@ def read_calibration(path: StrPath) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_split(path: StrPath) -> list[str]:
-    """Frame ids in file order. Numbers get back the leading zeros that spreadsheets drop."""
-    rows = list(read_rows(path))
-    numbered = [index for index, (_, fields) in enumerate(rows) if _is_numbered(fields)]
+    """Frame ids in file order, without any file suffix."""
+    rows = [(line, [_SUFFIX.sub("", f) for f in fields]) for line, fields in read_rows(path)]
+    # Words above a list of ids with digits are its title; in a list without, they are the ids.
+    first = next((i for i, (_, fields) in enumerate(rows) if _are_ids(fields)), 0)
     lines: dict[str, int] = {}
-    # Words above a list of numbers are its title; in a list without numbers they are the ids.
-    for line, fields in rows[numbered[0] if numbered else 0 :]:
-        if len(fields) > 1 and not _is_numbered(fields):
-            raise ValueError(f"{path}, line {line}: expected a frame id, found {len(fields)} words")
-        for frame in map(_frame_id, fields):
+    for line, fields in rows[first:]:
+        if (len(fields) > 1 and not _are_ids(fields)) or not all(map(_ID.fullmatch, fields)):
+            raise ValueError(f"{path}, line {line}: {' '.join(fields)[:40]!r} is not a frame id")
+        for frame in fields:
             if frame in lines:
                 raise ValueError(f"{path}, line {line}: {frame} is on line {lines[frame]} too")
             lines[frame] = line
@@ -164,13 +175,9 @@ def read_split(path: StrPath) -> list[str]:
     return list(lines)
 
 
-def _frame_id(field: str) -> str:
-    stem = re.sub(r"\.(bin|txt|png)$", "", field, flags=re.IGNORECASE)
-    return stem.zfill(6) if stem.isdigit() else stem
-
-
-def _is_numbered(fields: list[str]) -> bool:
-    return all(_frame_id(field).isdigit() for field in fields)
+def _are_ids(fields: list[str]) -> bool:
+    """One name with a digit in it, or several numbers."""
+    return (any if len(fields) == 1 else all)(map(str.isdigit, "".join(fields)))
 
 
 def read_image_size(path: Path) -> tuple[int, int]:

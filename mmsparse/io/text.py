@@ -11,7 +11,9 @@ from mmsparse.utils.files import StrPath
 MAX_TEXT_BYTES = 16 << 20
 
 _DECIMAL_COMMA = re.compile(r"[^,]*|[-+]?\d+,\d+([eE][-+]?\d+)?")
-_BLANKS = str.maketrans(";|\"'", "    ")
+_COMMENT = re.compile(r"(^|[ \t])#.*", re.MULTILINE)
+_EMPTY_CELL = re.compile(r"(?<=[^\s,;][,;]) *(?=[,;] *[^\s,;])")
+_PLAIN = str.maketrans(";|\"'\N{MINUS SIGN}", "    -")
 
 
 def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
@@ -21,8 +23,12 @@ def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
-    for number, line in enumerate(text.translate(_BLANKS).split("\n"), 1):
-        if fields := _split(line.partition("#")[0]):
+    if "#" in text:
+        text = _COMMENT.sub("", text)
+    if "," in text or ";" in text:
+        text = _EMPTY_CELL.sub("(empty)", text)  # or the columns after it would shift
+    for number, line in enumerate(text.translate(_PLAIN).split("\n"), 1):
+        if fields := _split(line):
             yield number, fields
 
 
