@@ -108,7 +108,7 @@ class Street:
 
         add(GROUND, 0, kerb + _SIDEWALK / 2, 0, 2 * radius, _SIDEWALK, 0.12)
         for x in spots(10):  # long grass
-            size = uniform(8, 20), 10, 0.8
+            size = uniform(8, 20), 10.0, 0.8
             add(VEGETATION, x, garden + uniform(5, 12), -0.4, *size, leafy=1.5)
         for x in spots(18):
             add(POLE, x, kerb + 0.4, 0, 0.15, 0.15, uniform(3, 7))
