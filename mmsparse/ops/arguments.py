@@ -1,0 +1,39 @@
+"""Checks of tensor arguments whose errors use the names that the caller knows."""
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int | str, ...]  # a name stands for any size
+
+
+def _check_shape(name: str, tensor: Tensor, shapes: tuple[Shape, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    sizes = tensor.shape
+    for shape in shapes:
+        if len(shape) == len(sizes) and all(
+            isinstance(want, str) or want == size for want, size in zip(shape, sizes, strict=True)
+        ):
+            return
+    wanted = " or ".join(str(shape).replace("'", "") for shape in shapes)
+    raise ValueError(f"{name} must have shape {wanted}, got {tuple(sizes)}")
+
+
+def reals(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
+    """`tensor` as the geometry kernels take it: detached, contiguous, and float32 or float64."""
+    _check_shape(name, tensor, shapes)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype not in (torch.float32, torch.float64):
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
+        tensor = tensor.float()
+    return tensor.contiguous()
+
+
+def integers(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
+    """`tensor`, which must be int32 or int64, made contiguous."""
+    _check_shape(name, tensor, shapes)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+    return tensor.contiguous()
