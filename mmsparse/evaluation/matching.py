@@ -66,7 +66,7 @@ def match_greedily(pairs: Pairs, available: np.ndarray) -> np.ndarray:
 
 def iou_bev(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """(N, 7), (N, 7) -> (N,). Boxes without a positive size overlap nothing."""
-    return bev_iou(a, b, aligned=True) * (np.minimum(a[:, 3], b[:, 3]) > 0)
+    return bev_iou(a, b, aligned=True)
 
 
 def iou_3d(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from lidar_files import box_at, inside, points_in, to_local, write_kitti, write_semantic_scan
+from torch.utils.data import DataLoader
 
 from mmsparse.datasets import KittiDataset, SemanticKittiDataset, SimulatedDataset, transforms
 from mmsparse.registry import TRANSFORMS
@@ -178,6 +179,15 @@ def test_the_seed_decides_the_sample_in_any_process(task, pipeline):
     np.testing.assert_equal(pickle.loads(pickle.dumps(dataset)).sample(1, (0, 1)), first)
     assert first["points"].dtype == np.float32
     assert not np.array_equal(first["points"], other["points"])
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_loader_workers_give_the_same_samples():
+    dataset = SimulatedDataset("train", pipeline=DETECTION, length=4)
+    dataset.check()
+    expected = list(dataset)  # the box ops have started their threads before the fork
+    loader = DataLoader(dataset, batch_size=4, num_workers=1, collate_fn=list, timeout=60)
+    np.testing.assert_equal(list(loader), [expected])
 
 
 @pytest.mark.parametrize("objects", [[], [("Car", box_at(150, 0), 9)]], ids=["none", "far"])
