@@ -14,7 +14,7 @@ from .arguments import integers, reals
 from .ext_loader import ext
 
 _MAX_EXTENT = 2**24
-_MAX_COUNT = 2**30 - 1
+_MAX_COUNT = 2**29 - 1
 _MAX_PADDED_POINTS = 2**20
 
 
@@ -221,7 +221,8 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         if ctx.reduction == "max":
-            return grad.new_zeros(ctx.shape).scatter_(0, *ctx.saved_tensors, grad), None, None, None
+            (argmax,) = ctx.saved_tensors
+            return grad.new_zeros(ctx.shape).scatter_(0, argmax, grad), None, None, None
         members, ranks, counts = ctx.saved_tensors
         if ctx.reduction == "mean":  # half precision cannot hold the count of a crowded voxel
             wide = torch.promote_types(grad.dtype, torch.float32)
@@ -246,8 +247,8 @@ def dynamic_scatter(
     coors = integers("coors", coors, (len(values), 3), (len(values), 4))
     if coors.device != feats.device:
         raise ValueError(f"coors is on {coors.device}, but feats is on {feats.device}")
-    if len(coors) >= _MAX_COUNT:
-        raise ValueError(f"{len(coors)} points are more than the limit of {_MAX_COUNT - 1}")
+    if len(coors) > _MAX_COUNT:
+        raise ValueError(f"{len(coors)} points are more than the limit of {_MAX_COUNT}")
     groups = _group_rows(coors)
     distinct = coors.index_select(0, groups.members.index_select(0, groups.starts))
     return _Scatter.apply(feats, values, groups, reduce_type), distinct

@@ -132,9 +132,16 @@ struct ReduceJob {
       const T* from = member<T>(row, slot);
       if (!from) continue;
       const int point = members[starts[row] + slot];
-      for (int j = 0; j < W; ++j) {  // left rolled, for the vectoriser
+      if (slot == 0) {
+        for (int j = 0; j < W; ++j) best[j] = from[first + j], where[j] = point;
+        continue;
+      }
+#ifndef __CUDACC__
+#pragma omp simd
+#endif
+      for (int j = 0; j < W; ++j) {
         const T value = from[first + j];
-        const bool better = (slot == 0) | (!(value <= best[j]) & (best[j] == best[j]));
+        const bool better = !(value <= best[j]) & (best[j] == best[j]);
         best[j] = better ? value : best[j];
         where[j] = better ? point : where[j];
       }
