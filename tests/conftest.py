@@ -1,7 +1,10 @@
+import contextlib
 from pathlib import Path
 
 import pytest
 import torch
+
+from mmsparse.ops import force_kernels
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -34,3 +37,26 @@ def shared():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=["baseline", "avx2", "avx512"]
+    + [pytest.param(f"cuda-{family}", marks=needs_gpu) for family in ("auto", "mma", "turing")]
+)
+def kernel_device(request):
+    """A device, with each of its kernel families forced in turn."""
+    family = request.param.removeprefix("cuda-")
+    on_cpu = family == request.param
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(force_kernels(**{"cpu" if on_cpu else "cuda": family}))
+        except ValueError as error:
+            pytest.skip(str(error))
+        yield "cpu" if on_cpu else "cuda"
+
+
+@pytest.fixture(autouse=True)
+def exact_dense_convolution():
+    """Dense layers serve as oracles, and cuDNN would round them to TF32."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

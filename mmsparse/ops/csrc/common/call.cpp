@@ -104,13 +104,17 @@ void Call::expect_strided(const char* name, const Tensor& tensor, DType dtype) c
 }
 
 void Call::expect(const char* name, const Tensor& tensor, DType dtype, Shape shape) const {
-  expect_strided(name, tensor, dtype);
+  expect_contiguous(name, tensor, dtype);
   bool fits = tensor.ndim == int(shape.size());
   for (int axis = 0; fits && axis < tensor.ndim; ++axis)
     fits = shape.begin()[axis] == kAny || shape.begin()[axis] == tensor.shape[axis];
   if (!fits)
     fail(op_, ": ", name, " must have shape ", shape_text(shape.begin(), int(shape.size())), ", got ",
          shape_text(tensor.shape, tensor.ndim));
+}
+
+void Call::expect_contiguous(const char* name, const Tensor& tensor, DType dtype) const {
+  expect_strided(name, tensor, dtype);
   if (!tensor.numel()) return;
   int64_t stride = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; stride *= tensor.shape[axis--])
@@ -123,6 +127,11 @@ DType Call::floating(const char* name, const Tensor& tensor) const {
     fail<TypeError>(op_, ": ", name, " must be ", on_cuda() ? "floating point" : "float32 or float64",
                     ", got ", name_of(tensor.dtype));
   return tensor.dtype;
+}
+
+ChannelVector Call::channel_vector(const char* name, const Tensor& tensor, int64_t channels) const {
+  if (tensor) expect(name, tensor, floating(name, tensor), {channels});
+  return {tensor.data, tensor.dtype};
 }
 
 Rows Call::rows(const Tensor& tensor, const Tensor& count) const {

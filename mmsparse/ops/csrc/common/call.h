@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
+#include "common/affine.h"
 #include "common/context.h"
 
 namespace mmsparse {
@@ -19,6 +20,7 @@ struct Host {
 };
 extern Host host;
 
+constexpr int64_t kMaxChannels = 1 << 16;
 constexpr int64_t kAny = -1;
 using Shape = std::initializer_list<int64_t>;
 
@@ -37,10 +39,12 @@ class Call {
   void expect_optional(const char* name, const Tensor& tensor, DType dtype, Shape shape) const {
     if (tensor) expect(name, tensor, dtype, shape);
   }
-  // The same for any shape and strides.
+  // The same for any shape, and for any shape and strides.
+  void expect_contiguous(const char* name, const Tensor& tensor, DType dtype) const;
   void expect_strided(const char* name, const Tensor& tensor, DType dtype) const;
   // The type of `tensor`, if it is a floating type that this device has kernels for.
   DType floating(const char* name, const Tensor& tensor) const;
+  ChannelVector channel_vector(const char* name, const Tensor& tensor, int64_t channels) const;
   // The first axis of `tensor`, with an optional (1,) int32 count of the rows in use.
   Rows rows(const Tensor& tensor, const Tensor& count = {}) const;
 

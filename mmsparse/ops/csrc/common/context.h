@@ -14,6 +14,7 @@ struct Context {
   int threads = 1;
   Isa isa = Isa::Baseline;
 
+  int device = -1;
   void* stream = nullptr;
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block may have

@@ -3,6 +3,7 @@
 
 #include <omp.h>
 
+#include "common/affine.h"
 #include "common/context.h"
 
 namespace mmsparse {
@@ -28,6 +29,19 @@ inline int thread_index(const Context& context) { return omp_get_thread_num() % 
 template <class Body>
 void dispatch_cpu_floating(DType dtype, Body body) {
   dtype == DType::Float64 ? body(double()) : body(float());
+}
+
+template <class T>
+void write_channel(const ChannelVector& vector, int64_t channel, T value) {
+  if (vector.dtype == DType::Float64) static_cast<double*>(vector.data)[channel] = double(value);
+  if (vector.dtype == DType::Float32) static_cast<float*>(vector.data)[channel] = float(value);
+}
+
+template <class T>
+T read_channel(const ChannelVector& vector, int64_t channel, T otherwise) {
+  if (!vector.data) return otherwise;
+  if (vector.dtype == DType::Float64) return T(static_cast<const double*>(vector.data)[channel]);
+  return T(static_cast<const float*>(vector.data)[channel]);
 }
 
 }  // namespace mmsparse

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "common/affine.h"
 #include "common/context.h"
 
 namespace mmsparse::cuda {
@@ -82,6 +83,11 @@ __device__ __forceinline__ To load_as(const void* data, DType dtype, int64_t i) 
     case DType::Float32: return To(static_cast<const float*>(data)[i]);
     default: return To(static_cast<const double*>(data)[i]);
   }
+}
+
+template <class T>
+__device__ __forceinline__ T read_channel(const ChannelVector& vector, int channel, T otherwise) {
+  return vector.data ? load_as<T>(vector.data, vector.dtype, channel) : otherwise;
 }
 
 template <class From>

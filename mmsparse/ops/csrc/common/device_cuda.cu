@@ -26,6 +26,7 @@ void describe_device(int device, Context& context) {
   auto found = known.find(device);
   if (found == known.end()) {
     Context card;
+    card.device = device;
     int major = 0;
     require(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
     require(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));

@@ -1,8 +1,83 @@
+// Sparse convolution: out[row] = sum over k of weight[:, k] @ features[table[row, k]].
 #pragma once
+
+#include "common/affine.h"
+#include "maps/maps.h"
 
 namespace mmsparse {
 
+// A row-major (rows, channels) matrix.
+struct Matrix {
+  void* data;
+  int rows, channels;
+};
+
+// (outputs, volume, inputs), of any floating type.
+struct Weight {
+  void* data;
+  DType dtype;
+  int outputs, volume, inputs;
+};
+
+// The input gradient is a convolution with each offset's matrix transposed. On a table that is
+// its own transpose, the offsets are also reversed.
+enum class WeightUse { Plain, Transposed, Mirrored };
+
+struct ConvJob {
+  DType dtype;
+  bool tf32;
+  Matrix features, out;
+  Weight weight;
+  WeightUse use;
+  Table table;
+  Rows rows;
+  const int* order;  // optional: the order that CUDA tiles take rows in
+  // The epilogue: relu(affine(sum) + residual).
+  Affine affine;
+  const void* residual;
+  bool relu;
+};
+
+struct WeightGradJob {
+  DType dtype;
+  bool tf32;
+  Matrix features, grad;
+  PairLists lists;
+  bool swapped;  // pairs hold (row, source): the lists are those of the transposed table
+  Weight result;
+};
+
+// `workspace` has as many bytes as the function beside the launcher says.
+MMS_SIMD_LAUNCHERS(
+    int64_t conv_workspace_bytes(const Context&, const ConvJob& job);
+    void conv(const Context&, const ConvJob& job, char* workspace);
+    int64_t weight_grad_workspace_bytes(const Context&, const WeightGradJob& job);
+    void weight_grad(const Context&, const WeightGradJob& job, char* workspace);)
+
+void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& table,
+          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out, const Tensor& bias,
+          const Tensor& gamma, const Tensor& beta, const Tensor& mean, const Tensor& variance,
+          double eps, const Tensor& residual, bool relu);
+void conv_weight_grad(const Tensor& features, const Tensor& grad, const Tensor& pairs,
+                      const Tensor& starts, bool swapped, bool tf32, const Tensor& out);
+
 template <class Module>
-void bind_conv(Module&) {}
+void bind_conv(Module& module) {
+  module.def("conv", &conv);
+  module.def("conv_weight_grad", &conv_weight_grad);
+}
+
+// Hands out aligned parts of a workspace. Without one, it only adds up their sizes.
+struct Carver {
+  char* workspace = nullptr;
+  int64_t used = 0;
+
+  template <class T = char>
+  T* take(int64_t count) {
+    T* part = workspace ? reinterpret_cast<T*>(workspace + used) : nullptr;
+    used += round_up(count * sizeof(T), 256);
+    return part;
+  }
+};
 
 }  // namespace mmsparse

@@ -1,8 +1,63 @@
+// What kernels derive from a neighbour table: (rows, volume) int32, a source row or -1 in each cell.
 #pragma once
+
+#include "common/context.h"
 
 namespace mmsparse {
 
+struct Table {
+  const int* cells;
+  int rows, volume;
+};
+
+struct Pair {
+  int source, row;
+};
+
+// The pairs of offset k are pairs[starts[k] : starts[k + 1]], by ascending row.
+struct PairLists {
+  Pair* pairs;
+  int capacity;
+  int* starts;  // (volume + 1,)
+
+  MMS_INLINE int start(int k) const { return starts[k] < 0 ? 0 : starts[k] < capacity ? starts[k] : capacity; }
+  MMS_INLINE int count(int k) const { return start(k + 1) > start(k) ? start(k + 1) - start(k) : 0; }
+};
+
+// Pairs are counted for each offset in each run of this many rows.
+constexpr int kPairRunRows = 256;
+
+struct OrderJob {
+  Table table;
+  Rows rows;
+  int segment_rows;  // rows are sorted within segments this long, to keep gathers in the L2 cache
+  int* order;
+  uint32_t *keys, *sorted_keys;
+  int* row_ids;
+  void* sort_workspace;
+};
+
+MMS_LAUNCHERS(
+    void transpose_table(const Context&, const Table& table, int* out, int sources);
+    void pair_lists(const Context&, const Table& table, const PairLists& lists, int* run_counts,
+                    void* scan_workspace);)
+namespace cuda {
+void row_order(const Context&, const OrderJob& job);
+}
+
+class Call;
+Table read_table(const Call& call, const char* name, const Tensor& table);
+PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts, int64_t volume);
+
+void transpose_table(const Tensor& table, const Tensor& out);
+void pair_lists(const Tensor& table, const Tensor& pairs, const Tensor& starts);
+void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order);
+
 template <class Module>
-void bind_maps(Module&) {}
+void bind_maps(Module& module) {
+  module.def("transpose_table", &transpose_table);
+  module.def("pair_lists", &pair_lists);
+  module.def("row_order", &row_order);
+}
 
 }  // namespace mmsparse

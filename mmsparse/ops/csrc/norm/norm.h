@@ -1,8 +1,92 @@
+// Batch norm over (rows, channels), fused with what follows it: relu(norm(x) + residual).
 #pragma once
+
+#include "common/affine.h"
+#include "common/context.h"
 
 namespace mmsparse {
 
+// The rows of the (kStatistics, channels) tensor that backward is given. y = (x - mean) * scale + beta.
+enum Statistic { kMean, kInverseStd, kScale, kBeta, kStatistics };
+
+struct NormShape {
+  DType dtype;
+  int rows, channels;
+  bool training;  // statistics come from the batch
+  bool relu;
+  void* statistics;  // of the accumulator type, like `partials`
+  int parts;         // the rows are summed in this many parts
+  void* partials;    // (parts + 1, 2, channels)
+};
+
+struct NormJob : NormShape {
+  const void *x, *residual;
+  void* out;
+  ChannelVector gamma, beta, running_mean, running_var;
+  int64_t* batches_tracked;
+  double momentum, eps;
+
+  // Turns a channel's sums of (x - pivot) and its square into statistics.
+  template <class Sum, class Read, class Write>
+  MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read, Write write) const {
+    double mean = read(running_mean, 0.0), variance = read(running_var, 1.0);
+    if (training) {
+      const double shift = sum / rows, spread = squares / rows - shift * shift;
+      const double kept_mean = (1 - momentum) * mean, kept_variance = (1 - momentum) * variance;
+      mean = pivot + shift;
+      variance = spread < 0 ? 0 : spread;
+      // One row has no variance to learn from.
+      if (running_mean.data && rows > 1) write(running_mean, kept_mean + momentum * mean);
+      if (running_var.data && rows > 1) write(running_var, kept_variance + momentum * variance * rows / (rows - 1));
+      if (batches_tracked && c == 0) ++*batches_tracked;
+    }
+    const double inverse_std = 1 / std::sqrt(variance + eps);
+    Sum* to = static_cast<Sum*>(statistics) + c;
+    to[kMean * channels] = Sum(mean);
+    to[kInverseStd * channels] = Sum(inverse_std);
+    to[kScale * channels] = Sum(inverse_std * read(gamma, 1.0));
+    to[kBeta * channels] = Sum(read(beta, 0.0));
+  }
+};
+
+// After a residual, the ReLU's mask comes from `out`, and the masked gradient is the residual's.
+// Otherwise the mask is computed again from `x`, which saves a read.
+struct NormGradJob : NormShape {
+  const void *x, *grad, *out;
+  void *grad_x, *grad_residual;
+  ChannelVector grad_gamma, grad_beta;
+
+  // From a channel's sums of g and g * (x - mean), to the two terms of
+  // grad_x = (g - terms[0] - (x - mean) * terms[1]) * scale.
+  template <class Sum, class Write>
+  MMS_INLINE void finish(int c, double sum, double moment, Write write) const {
+    const double inverse_std = static_cast<const Sum*>(statistics)[kInverseStd * channels + c];
+    if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
+    if (grad_beta.data) write(grad_beta, sum);
+    terms<Sum>()[c] = Sum(training ? sum / rows : 0);
+    terms<Sum>()[channels + c] = Sum(training ? moment * inverse_std * inverse_std / rows : 0);
+  }
+  template <class Sum>
+  MMS_INLINE Sum* terms() const {
+    return static_cast<Sum*>(partials) + int64_t(parts) * 2 * channels;
+  }
+};
+
+MMS_SIMD_LAUNCHERS(
+    void batch_norm(const Context&, const NormJob& job);
+    void batch_norm_backward(const Context&, const NormGradJob& job);)
+
+void batch_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
+                const Tensor& running_var, const Tensor& batches_tracked, bool training, double momentum,
+                double eps, const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics);
+void batch_norm_backward(const Tensor& x, const Tensor& grad, const Tensor& out, const Tensor& statistics,
+                         bool training, bool relu, const Tensor& grad_x, const Tensor& grad_residual,
+                         const Tensor& grad_gamma, const Tensor& grad_beta);
+
 template <class Module>
-void bind_norm(Module&) {}
+void bind_norm(Module& module) {
+  module.def("batch_norm", &batch_norm);
+  module.def("batch_norm_backward", &batch_norm_backward);
+}
 
 }  // namespace mmsparse

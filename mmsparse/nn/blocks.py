@@ -1,0 +1,110 @@
+"""Convolution with its norm and activation, and the residual block."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from torch import nn
+
+from ..sparse.kernel_spec import PerAxis, per_axis
+from ..sparse.tensor import SparseTensor
+from .conv import SparseConv3d, SparseConvTranspose3d, SparseInverseConv3d, SubMConv3d
+from .fusion import conv_norm_act
+from .layer import SparseModule
+from .sequential import SparseSequential
+
+Config = Mapping[str, Any]
+
+_BATCH_NORM: Config = MappingProxyType({"type": "BN1d"})
+_RELU: Config = MappingProxyType({"type": "ReLU"})
+_CONVS = {
+    conv.__name__: conv
+    for conv in (SubMConv3d, SparseConv3d, SparseConvTranspose3d, SparseInverseConv3d)
+}
+_NORMS = {
+    "BN1d": nn.BatchNorm1d,
+    "BN": nn.BatchNorm1d,
+    "BatchNorm1d": nn.BatchNorm1d,
+    "SyncBN": nn.SyncBatchNorm,
+    "LN": nn.LayerNorm,
+}
+_ACTIVATIONS = {
+    name: getattr(nn, name)
+    for name in ("ReLU", "ReLU6", "LeakyReLU", "PReLU", "ELU", "GELU", "SiLU", "Sigmoid", "Tanh")
+}
+
+
+def _choose(what: str, choices: Mapping[str, Any], name: object) -> Any:
+    if not isinstance(name, str) or name not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}, got {name!r}")
+    return choices[name]
+
+
+def _build(what: str, choices: Mapping[str, Any], config: Config, *args: int) -> nn.Module:
+    options = dict(config)
+    trainable = options.pop("requires_grad", True)
+    module = _choose(f"{what}'s type", choices, options.pop("type", None))(*args, **options)
+    return module.requires_grad_(trainable)
+
+
+class SparseConvModule(SparseSequential):
+    """A convolution, a norm and an activation. None leaves either out. A norm replaces the bias."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        conv_type: str = "SubMConv3d",
+        norm_cfg: Config | None = _BATCH_NORM,
+        act_cfg: Config | None = _RELU,
+        indice_key: str | None = None,
+    ) -> None:
+        conv = _choose("conv_type", _CONVS, conv_type)
+        geometry: tuple[PerAxis, ...] = (stride, padding, dilation)
+        if conv is SparseInverseConv3d:
+            if [set(per_axis("geometry", one, 3, 0)) for one in geometry] != [{1}, {0}, {1}]:
+                raise ValueError("an inverse convolution takes no stride, padding or dilation")
+            geometry = ()
+        options = {"bias": norm_cfg is None, "indice_key": indice_key}
+        super().__init__(conv(in_channels, out_channels, kernel_size, *geometry, **options))
+        if norm_cfg is not None:
+            self.append(_build("norm_cfg", _NORMS, norm_cfg, out_channels))
+        if act_cfg is not None:
+            self.append(_build("act_cfg", _ACTIVATIONS, act_cfg))
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = list(self)[index]
+        return SparseSequential(*chosen) if isinstance(index, slice) else chosen
+
+
+class SparseBasicBlock(SparseModule):
+    """Two 3x3x3 submanifold convolutions and a shortcut, which is 1x1x1 where widths differ."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        norm_cfg: Config = _BATCH_NORM,
+        act_cfg: Config = _RELU,
+    ) -> None:
+        super().__init__()
+        self.conv1 = SubMConv3d(in_channels, out_channels, 3, bias=False)
+        self.bn1 = _build("norm_cfg", _NORMS, norm_cfg, out_channels)
+        self.conv2 = SubMConv3d(out_channels, out_channels, 3, bias=False)
+        self.bn2 = _build("norm_cfg", _NORMS, norm_cfg, out_channels)
+        self.relu = _build("act_cfg", _ACTIVATIONS, act_cfg)
+        self.downsample = None
+        if in_channels != out_channels:
+            self.downsample = SparseConvModule(
+                in_channels, out_channels, 1, norm_cfg=norm_cfg, act_cfg=None
+            )
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        downsample, activation = self.downsample, self.relu
+        hidden = conv_norm_act(x, self.conv1, self.bn1, activation)
+        shortcut = x if downsample is None else downsample(x)
+        return conv_norm_act(hidden, self.conv2, self.bn2, activation, shortcut.features)

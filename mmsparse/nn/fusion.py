@@ -1,0 +1,76 @@
+"""Runs convolution, batch norm, residual and ReLU as one op, where nobody could tell."""
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ..ops.norm import Norm, batch_norm_act
+from ..sparse.tensor import SparseTensor
+from .conv import Convolution
+
+
+def _skippable(module: nn.Module) -> bool:
+    """Whether nothing watches or replaces calls of `module`."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def fusable_conv(module: nn.Module) -> bool:
+    return type(module).forward is Convolution.forward and _skippable(module)
+
+
+def fusable_relu(module: nn.Module | None) -> bool:
+    return type(module) is nn.ReLU and _skippable(module)
+
+
+def fusable_norm(module: nn.Module | None) -> Norm | None:
+    if type(module) is not nn.BatchNorm1d or not _skippable(module):
+        return None
+    training, momentum = module.training, module.momentum
+    if training and (momentum is None or not module.track_running_stats):
+        return None
+    # Read directly: Module.__getattr__ would cost more than the kernel's launch.
+    parameters, buffers = module._parameters, module._buffers
+    if "weight" not in parameters or "bias" not in parameters or buffers["running_var"] is None:
+        return None
+    return Norm(
+        parameters["weight"],
+        parameters["bias"],
+        buffers["running_mean"],
+        buffers["running_var"],
+        module.eps,
+        training,
+        momentum or 0.0,
+        buffers["num_batches_tracked"],
+    )
+
+
+def conv_norm_act(
+    x: SparseTensor,
+    conv: nn.Module,
+    norm: nn.Module,
+    activation: nn.Module,
+    residual: Tensor | None = None,
+) -> SparseTensor:
+    """`activation(norm(conv(x)) + residual)`, with as much fused as the modules allow."""
+    state, relu = fusable_norm(norm), fusable_relu(activation)
+    if state is None:
+        out = conv(x)
+        features = norm(out.features)
+        features = features if residual is None else features + residual
+        return out.replace_features(activation(features))
+    if isinstance(conv, Convolution) and fusable_conv(conv):
+        out = conv._fused(x, state, residual, relu)
+    else:
+        out = conv(x)
+        out = out._with(batch_norm_act(out.features, state, residual, relu))
+    return out if relu else out.replace_features(activation(out.features))

@@ -1,0 +1,77 @@
+"""What all sparse layers share: how they get from their input's sites to their output's."""
+
+from torch import nn
+
+from ..ops.kernel_map import KernelMap
+from ..sparse.coord_set import CoordSet
+from ..sparse.kernel_spec import KernelSpec
+from ..sparse.tensor import SparseTensor, Step
+
+Route = tuple[KernelMap, CoordSet, Step | None]
+
+
+class SparseModule(nn.Module):
+    """Marks a module that takes a sparse tensor. `SparseSequential` gives others the features."""
+
+
+class KernelLayer(SparseModule):
+    """A layer that slides a kernel over sites, or, if `inverse`, undoes one that did."""
+
+    def __init__(self, spec: KernelSpec, inverse: bool, indice_key: str | None) -> None:
+        super().__init__()
+        self.spec, self.inverse, self.indice_key = spec, inverse, indice_key
+
+    def _route(self, sites: CoordSet, step: Step | None) -> Route:
+        if self.inverse:
+            return self._route_back(sites, step)
+        kernel_map, outputs = sites.kernel_map(self.spec)
+        if outputs is not sites:
+            step = Step(sites, kernel_map, self.spec, self.indice_key, step)
+        return kernel_map, outputs, step
+
+    def _route_back(self, sites: CoordSet, step: Step | None) -> Route:
+        name = type(self).__name__
+        if step is None:
+            raise ValueError(f"{name} has nothing to undo: no layer changed this tensor's sites")
+        if self.indice_key is not None and step.key != self.indice_key:
+            raise ValueError(
+                f"{name} has indice_key {self.indice_key!r}, but the layer that made this tensor's"
+                f" sites had {step.key!r}"
+            )
+        if step.spec.size != self.spec.size:
+            raise ValueError(
+                f"{name} has kernel_size {self.spec.size}, but the layer that it undoes had"
+                f" {step.spec.size}"
+            )
+        return step.kernel_map.transposed(), step.inputs, step.earlier
+
+    def _enter(self, x: SparseTensor) -> tuple[KernelMap, SparseTensor]:
+        """This layer's map, and its output, which still holds the input's features."""
+        if not isinstance(x, SparseTensor):
+            raise TypeError(f"{type(self).__name__} takes a sparse tensor, got {type(x).__name__}")
+        out = x._with(x.features)
+        kernel_map, out.sites, out._last_step = self._route(x.sites, x._last_step)
+        return kernel_map, out
+
+    def extra_repr(self) -> str:
+        text = f"kernel_size={self.spec.size}"
+        if self.spec.kind != "submanifold" and not self.inverse:
+            text += f", stride={self.spec.stride}, padding={self.spec.padding}"
+        return text + (f", dilation={self.spec.dilation}" if max(self.spec.dilation) > 1 else "")
+
+
+def prefetch_maps(module: nn.Module, sites: CoordSet) -> None:
+    """Builds every kernel map that `module` will need on `sites`, so that its forward never syncs.
+
+    The layers are taken in the order they were defined in, each feeding the next. A map that this
+    misses is built when it is needed. The walk ends at an inverse layer: those need no new sites.
+    """
+    pending: list[nn.Module | None] = [module]
+    while pending:
+        current = pending.pop()
+        if isinstance(current, KernelLayer):
+            if current.inverse:
+                return
+            sites = sites.kernel_map(current.spec)[1]
+        elif current is not None:
+            pending.extend(reversed(current._modules.values()))

@@ -1,0 +1,41 @@
+"""A chain of sparse and ordinary modules."""
+
+from typing import Any
+
+from torch import nn
+
+from ..ops.norm import batch_norm_act
+from ..sparse.tensor import SparseTensor
+from .fusion import fusable_conv, fusable_norm, fusable_relu
+from .layer import SparseModule
+
+
+class SparseSequential(nn.Sequential, SparseModule):
+    """Gives a `SparseModule` the sparse tensor, and any other module only its features.
+
+    A convolution, a `BatchNorm1d` and a `ReLU`, or any two of them in that order, run as one op.
+    A module with a hook is left out of that, and called as usual.
+    """
+
+    def forward(self, x: Any) -> Any:
+        modules: list[Any] = [*self._modules.values(), None]
+        position = 0
+        while (module := modules[position]) is not None:
+            if not isinstance(x, SparseTensor):
+                x, position = module(x), position + 1
+                continue
+            conv = fusable_conv(module)
+            position += conv
+            norm = fusable_norm(modules[position])
+            position += norm is not None
+            relu = (conv or norm is not None) and fusable_relu(modules[position])
+            position += relu
+            if conv:
+                x = module._fused(x, norm, None, relu)
+            elif norm is not None:
+                x = x._with(batch_norm_act(x.features, norm, None, relu))
+            elif isinstance(module, SparseModule):
+                x, position = module(x), position + 1
+            else:
+                x, position = x.replace_features(module(x.features)), position + 1
+        return x

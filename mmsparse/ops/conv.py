@@ -1,0 +1,146 @@
+"""Sparse convolution over a kernel map, with a fused bias, norm, residual and ReLU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ext_loader import ext
+from .kernel_map import KernelMap
+from .norm import Norm, batch_norm_act, norm_backward, norm_forward
+from .precision import autocast_dtype, needs_widening, uses_tf32, widened
+
+_PLAIN, _TRANSPOSED, _MIRRORED = range(3)  # WeightUse in conv.h
+_NO_NORM = Norm()
+
+
+def _convolve(
+    features: Tensor,
+    weight: Tensor,
+    use: int,
+    kernel_map: KernelMap,
+    bias: Tensor | None = None,
+    norm: Norm = _NO_NORM,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    shape, table = weight.shape, kernel_map.table
+    order = kernel_map.row_order(shape[0] + shape[-1]) if features.is_cuda else None
+    out = features.new_empty((kernel_map.num_outputs, shape[0] if use == _PLAIN else shape[-1]))
+    ext.conv(
+        features, weight, use, table, order, kernel_map.output_count, uses_tf32(features), out,
+        bias, *norm[:5], residual, relu,
+    )  # fmt: skip
+    return out
+
+
+class _SparseConv(torch.autograd.Function):
+    """One node for the convolution and its norm, since a node costs as much as a small kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm_weight: Tensor | None,
+        norm_bias: Tensor | None,
+        residual: Tensor | None,
+        settings: tuple[KernelMap, Norm | None, bool],
+    ) -> Tensor:
+        kernel_map, norm, relu = settings
+        ctx.settings = settings
+        if norm is None:
+            out = _convolve(features, weight, _PLAIN, kernel_map, bias, _NO_NORM, residual, relu)
+            ctx.save_for_backward(features, weight, out if relu else None)
+            return out
+        sums = _convolve(features, weight, _PLAIN, kernel_map, bias)
+        out, statistics = norm_forward(sums, norm, residual, relu)
+        kept = out if relu and residual is not None else None
+        ctx.save_for_backward(features, weight, kept, sums, statistics, norm_weight, norm_bias)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernel_map, norm, relu = ctx.settings
+        features, weight, out, *for_norm = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        grad = grad.contiguous()
+        grad_features = grad_weight = grad_bias = grad_scale = grad_shift = None
+        if norm is not None:
+            sums, statistics, scale, shift = for_norm
+            grad, grad_scale, grad_shift, grad_residual = norm_backward(
+                sums, grad, out, statistics, scale, shift, norm.training, relu
+            )
+        else:
+            grad = grad_residual = grad.masked_fill(out <= 0, 0) if relu else grad
+        if needed[0]:
+            grad_features = (
+                _convolve(grad, weight, _MIRRORED, kernel_map)
+                if kernel_map.symmetric
+                else _convolve(grad, weight, _TRANSPOSED, kernel_map.transposed())
+            )
+        if needed[1]:
+            grad_weight = torch.empty_like(weight)
+            pairs, starts = kernel_map.pair_lists()
+            ext.conv_weight_grad(
+                features, grad, pairs, starts, kernel_map.flipped, uses_tf32(grad), grad_weight
+            )
+        if needed[2]:
+            grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+        grad_residual = grad_residual if needed[5] else None
+        return grad_features, grad_weight, grad_bias, grad_scale, grad_shift, grad_residual, None
+
+
+def _refuse(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> ValueError:
+    if weight.dim() < 3:
+        return ValueError(f"weight must have shape (out, *kernel, in), got {tuple(weight.shape)}")
+    return ValueError(
+        f"features must have shape {(kernel_map.num_inputs, weight.shape[-1])}, one row for each"
+        f" site and in_channels columns, got {tuple(features.shape)}"
+    )
+
+
+def sparse_conv(
+    features: Tensor,  # (N, in)
+    weight: Tensor,  # (out, *kernel, in), with K offsets in all, last axis fastest
+    kernel_map: KernelMap,  # from N rows to M
+    bias: Tensor | None = None,  # (out,)
+    *,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,  # (M, out)
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(convolution + bias) + residual)`, of shape (M, out). Follows autocast."""
+    if weight.dim() < 3 or features.shape != (kernel_map.num_inputs, weight.shape[-1]):
+        raise _refuse(features, weight, kernel_map)
+    dtype = autocast_dtype(features)
+    if dtype is None:
+        if features.dtype is not weight.dtype:
+            raise TypeError(f"features are {features.dtype}, but the weight is {weight.dtype}")
+    elif dtype is not features.dtype:
+        features = features.to(dtype)  # the kernel casts the weight as it stages it
+    if needs_widening(features):
+        with torch.autocast("cpu", enabled=False):
+            out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
+        out = out.to(features.dtype)
+        if norm is not None:
+            return batch_norm_act(out, norm, residual, relu)
+        out = out if residual is None else out + residual.to(out.dtype)
+        return out.relu() if relu else out
+
+    features, weight = features.contiguous(), weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    if residual is not None:
+        residual = residual.to(features.dtype).contiguous()
+    if norm is not None and not norm.training and norm.running_var is None:
+        raise ValueError("a norm needs running statistics outside training")
+    state = norm or _NO_NORM
+    inputs = features, weight, bias, state.weight, state.bias, residual
+    if state.training or (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    ):
+        return _SparseConv.apply(*inputs, (kernel_map, norm, relu))
+    return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)

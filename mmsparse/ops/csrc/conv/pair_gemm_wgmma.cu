@@ -1,0 +1,69 @@
+// The weight gradient on Hopper's wgmma, for 16-bit types. A warpgroup takes 64 output channels.
+#include "conv/pair_gemm.cuh"
+#include "conv/wgmma.cuh"
+
+namespace mmsparse::cuda {
+namespace {
+
+template <class T_, int kOutputs_, int kInputs_, int kPairs_, int kStages_, int kInFlight>
+struct WgmmaCore : AsyncCore<kInFlight> {
+  using T = T_;
+  static constexpr int kOutputs = kOutputs_, kInputs = kInputs_, kPairs = kPairs_, kStages = kStages_;
+  static constexpr int kThreads = kOutputs / 64 * 128;
+  static constexpr int kPanelBytes = kPairs * 128;  // 64 channels of every pair
+  static constexpr int kStageBytes = (kOutputs + kInputs) / 64 * kPanelBytes;
+  static constexpr int kBlocks = std::max(1, std::min((227 << 10) / (kStages * kStageBytes + kPairRing * kPairs * 8 + 1040),
+                                                      65536 / (kThreads * (kInputs / 2 + 48))));
+
+  float sums[1][kInputs / 2] = {};
+
+  static __device__ __forceinline__ int grad_place(int pair, int segment) {
+    return segment / 8 * kPanelBytes + swizzled(pair, segment % 8);
+  }
+  static __device__ __forceinline__ int feature_place(int pair, int segment) {
+    return kOutputs / 64 * kPanelBytes + grad_place(pair, segment);
+  }
+
+  __device__ __forceinline__ void multiply(const char* stage, bool) {
+    const uint64_t grad = matrix_descriptor(stage + threadIdx.x / 128 * kPanelBytes, kPanelBytes);
+    const uint64_t features = matrix_descriptor(stage + kOutputs / 64 * kPanelBytes, kPanelBytes);
+    this->begin_products();
+    MMS_UNROLL
+    for (int pair = 0; pair < kPairs; pair += 16)
+      wgmma<T, kInputs, true>(sums[0], grad + pair * 128 / 16, features + pair * 128 / 16);
+    this->commit_products();
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_two(char*, Visit visit) const {
+    const int lane = threadIdx.x % 32, first_output = threadIdx.x / 32 * 16 + lane / 4;
+    MMS_UNROLL
+    for (int i = 0; i < kInputs / 2; i += 2)
+      visit(first_output + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2, sums[0][i], sums[0][i + 1]);
+  }
+};
+
+template <class T, int kOutputs, int kInputs, int kPairs, int kStages, int kInFlight = 0>
+PairGemmKernel kernel(const Context& context, const WeightGradJob& job) {
+  return pair_gemm_kernel_for<WgmmaCore<T, kOutputs, kInputs, kPairs, kStages, kInFlight>>(context, job);
+}
+
+template <class T>
+PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
+  const int inputs = job.features.channels, outputs = job.grad.channels;
+  if (outputs <= 64 && inputs <= 64) return kernel<T, 64, 64, 64, 3>(context, job);
+  if (inputs <= 128 || inputs % 256 == 128) return kernel<T, 128, 128, 64, 3>(context, job);
+  return kernel<T, 128, 256, 64, 4>(context, job);
+}
+
+}  // namespace
+
+PairGemmKernel choose_pair_gemm_wgmma(const Context& context, const WeightGradJob& job) {
+#if __has_include("sweep_pair_wgmma.inc")
+#include "sweep_pair_wgmma.inc"
+#endif
+  if (std::max(job.features.channels, job.grad.channels) <= 32) return choose_pair_gemm_mma(context, job);
+  return job.dtype == DType::Float16 ? choose_typed<__half>(context, job) : choose_typed<__nv_bfloat16>(context, job);
+}
+
+}  // namespace mmsparse::cuda

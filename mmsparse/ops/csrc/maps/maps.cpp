@@ -1,0 +1,58 @@
+#include "maps/maps.h"
+
+#include "common/call.h"
+#include "common/primitives.h"
+
+namespace mmsparse {
+
+Table read_table(const Call& call, const char* name, const Tensor& table) {
+  call.expect(name, table, DType::Int32, {kAny, kAny});
+  call.check(table.shape[1] >= 1 && table.shape[1] <= kMaxVolume, "the kernel volume must be 1 to ",
+             kMaxVolume, ", got ", table.shape[1]);
+  call.check(table.numel() <= kMaxTableSize, name, " has more than ", kMaxTableSize, " cells");
+  return {table.as<int>(), call.rows(table).capacity, int(table.shape[1])};
+}
+
+PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts, int64_t volume) {
+  call.expect("pairs", pairs, DType::Int32, {kAny, 2});
+  call.expect("starts", starts, DType::Int32, {volume + 1});
+  call.check(pairs.shape[0] <= kMaxTableSize, "there are more than ", kMaxTableSize, " pairs");
+  call.check(uintptr_t(pairs.data) % sizeof(Pair) == 0, "pairs must be aligned to 8 bytes");
+  return {pairs.as<Pair>(), int(pairs.shape[0]), starts.as<int>()};
+}
+
+void transpose_table(const Tensor& table, const Tensor& out) {
+  Call call("transpose_table", table);
+  const Table cells = read_table(call, "table", table);
+  call.expect("out", out, DType::Int32, {kAny, cells.volume});
+  const int sources = read_table(call, "out", out).rows;
+  MMS_RUN(call, transpose_table, cells, out.as<int>(), sources);
+}
+
+void pair_lists(const Tensor& table, const Tensor& pairs, const Tensor& starts) {
+  Call call("pair_lists", table);
+  const Table cells = read_table(call, "table", table);
+  const PairLists lists = read_pair_lists(call, pairs, starts, cells.volume);
+  const int counts = int(ceil_div(cells.rows, kPairRunRows) * cells.volume + 1);
+  const int64_t count_bytes = round_up(counts * sizeof(int), 256);
+  char* scratch = call.scratch(count_bytes + MMS_IF_CUDA(call, cuda::scan_workspace_bytes(counts), 0));
+  MMS_RUN(call, pair_lists, cells, lists, reinterpret_cast<int*>(scratch), scratch + count_bytes);
+}
+
+void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order) {
+  Call call("row_order", table);
+  call.check(call.on_cuda(), "only CUDA kernels order their rows");
+  call.check(segment_rows >= 1024, "segments must have at least 1024 rows");
+  OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows, order.as<int>()};
+  call.expect("order", order, DType::Int32, {job.table.rows});
+  if (!job.table.rows) return;
+  const int64_t padded = round_up(job.table.rows, 64);
+  job.keys = call.scratch<uint32_t>(
+      3 * padded + MMS_IF_CUDA(call, cuda::sort_workspace_bytes(job.table.rows), 0) / 4);
+  job.sorted_keys = job.keys + padded;
+  job.row_ids = reinterpret_cast<int*>(job.keys + 2 * padded);
+  job.sort_workspace = job.keys + 3 * padded;
+  MMS_RUN_CUDA(call, row_order, job);
+}
+
+}  // namespace mmsparse

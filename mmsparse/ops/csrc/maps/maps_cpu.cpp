@@ -1,0 +1,48 @@
+#include <algorithm>
+#include <numeric>
+
+#include "common/cpu.h"
+#include "maps/maps.h"
+
+namespace mmsparse::cpu {
+
+void transpose_table(const Context& context, const Table& table, int* out, int sources) {
+  const int volume = table.volume;
+  parallel_for(context, int64_t(sources) * volume, 1 << 16,
+               [&](int64_t begin, int64_t end) { std::fill(out + begin, out + end, -1); });
+  parallel_for(context, table.rows, 4096, [&](int begin, int end) {
+    for (int row = begin; row < end; ++row)
+      for (int k = 0; k < volume; ++k) {
+        const int source = table.cells[row * volume + k];
+        if (in_range(source, sources)) out[source * volume + k] = row;
+      }
+  });
+}
+
+void pair_lists(const Context& context, const Table& table, const PairLists& lists, int* run_counts,
+                void*) {
+  const int volume = table.volume, runs = int(ceil_div(table.rows, kPairRunRows));
+  parallel_for(context, table.rows, kPairRunRows, [&](int begin, int end) {
+    for (int k = 0; k < volume; ++k) {
+      int count = 0;
+      for (int row = begin; row < end; ++row) count += table.cells[row * volume + k] >= 0;
+      run_counts[k * runs + begin / kPairRunRows] = count;
+    }
+  });
+  run_counts[volume * runs] = 0;
+  std::exclusive_scan(run_counts, run_counts + volume * runs + 1, run_counts, 0);
+  for (int k = 0; k <= volume; ++k) lists.starts[k] = run_counts[k * runs];
+  parallel_for(context, table.rows, kPairRunRows, [&](int begin, int end) {
+    for (int k = 0; k < volume; ++k) {
+      const int* run = run_counts + k * runs + begin / kPairRunRows;
+      const int stop = std::min(run[1], lists.capacity);
+      for (int row = begin, next = run[0]; next < stop && row < end; ++row) {
+        const int source = table.cells[row * volume + k];
+        lists.pairs[next] = {source, row};
+        next += source >= 0;
+      }
+    }
+  });
+}
+
+}  // namespace mmsparse::cpu

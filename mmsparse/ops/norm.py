@@ -1,0 +1,111 @@
+"""Batch norm over rows, fused with a residual and a ReLU."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ext_loader import ext
+from .precision import needs_widening, widened
+
+
+class Norm(NamedTuple):
+    """The state of a batch norm, with torch's meanings. Tensors are (C,), of any floating type."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    eps: float = 1e-5
+    training: bool = False  # use the batch's statistics, and update the running ones
+    momentum: float = 0.1
+    num_batches_tracked: Tensor | None = None
+
+
+def norm_forward(
+    x: Tensor, norm: Norm, residual: Tensor | None, relu: bool
+) -> tuple[Tensor, Tensor]:
+    """The result, and the (4, C) statistics that `norm_backward` takes."""
+    rows, channels = x.shape
+    out = torch.empty_like(x)
+    wide = torch.float64 if x.dtype is torch.float64 else torch.float32
+    statistics = x.new_empty((4, channels), dtype=wide)
+    if rows:
+        weight, bias, mean, variance, eps, training, momentum, batches = norm
+        ext.batch_norm(
+            x, weight, bias, mean, variance, batches, training, momentum, eps, residual, relu,
+            out, statistics,
+        )  # fmt: skip
+    return out, statistics
+
+
+def norm_backward(
+    x: Tensor,
+    grad: Tensor,
+    out: Tensor | None,  # only where a residual came before a ReLU
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    relu: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+    """The gradients of x, weight, bias and residual."""
+    allocate = torch.empty_like if x.shape[0] else torch.zeros_like
+    grad_x = allocate(x)
+    grad_weight = None if weight is None else allocate(weight)
+    grad_bias = None if bias is None else allocate(bias)
+    masked = None if out is None else allocate(x)
+    if x.shape[0]:
+        ext.batch_norm_backward(
+            x, grad, out, statistics, training, relu, grad_x, masked, grad_weight, grad_bias
+        )
+    return grad_x, grad_weight, grad_bias, grad if masked is None else masked
+
+
+class _BatchNormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm: Norm,
+        relu: bool,
+    ) -> Tensor:
+        out, statistics = norm_forward(x, norm, residual, relu)
+        kept = out if relu and residual is not None else None
+        ctx.save_for_backward(x, kept, statistics, weight, bias)
+        ctx.mode = norm.training, relu
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        *grads, grad_residual = norm_backward(x, grad.contiguous(), *saved, *ctx.mode)
+        return *grads, grad_residual if ctx.needs_input_grad[3] else None, None, None
+
+
+def batch_norm_act(
+    x: Tensor,  # (N, C)
+    norm: Norm,
+    residual: Tensor | None = None,  # (N, C)
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(x) + residual)` in x's type. A single row leaves the running statistics alone."""
+    if x.dim() != 2:
+        raise ValueError(f"x must have shape (N, C), got {tuple(x.shape)}")
+    if needs_widening(x):
+        wide = Norm(*map(widened, norm[:4]), *norm[4:])
+        out = batch_norm_act(x.float(), wide, residual, relu)
+        for stored, updated in zip(norm[2:4], wide[2:4], strict=True):
+            if norm.training and stored is not None and updated is not None:
+                stored.copy_(updated)
+        return out.to(x.dtype)
+    if residual is not None:
+        residual = residual.to(x.dtype).contiguous()
+    if not torch.is_grad_enabled():
+        return norm_forward(x.contiguous(), norm, residual, relu)[0]
+    return _BatchNormAct.apply(x.contiguous(), norm.weight, norm.bias, residual, norm, relu)

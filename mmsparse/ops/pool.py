@@ -1,0 +1,51 @@
+"""Max pooling over a kernel map."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ext_loader import ext
+from .kernel_map import KernelMap
+from .precision import needs_widening
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, kernel_map: KernelMap, find_winners: bool) -> Tensor:
+        out = features.new_empty((kernel_map.num_outputs, features.shape[1]))
+        winners = torch.empty_like(out, dtype=torch.int32) if find_winners else None
+        ext.max_pool(features, kernel_map.table, out, winners)
+        ctx.save_for_backward(*((None, None, winners) if find_winners else (features, out, None)))
+        ctx.kernel_map = kernel_map
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        table = ctx.kernel_map.transposed().table
+        grad_features = grad.new_empty((len(table), grad.shape[1]))
+        ext.max_pool_backward(*ctx.saved_tensors, grad.contiguous(), table, grad_features)
+        return grad_features, None, None
+
+
+def sparse_max_pool(
+    features: Tensor,  # (N, C)
+    kernel_map: KernelMap,  # from N rows to M
+    ties: str = "first",
+) -> Tensor:
+    """(M, C): the largest of each output's inputs, or 0 where it has none.
+
+    Of inputs that tie, the gradient goes to the "first", as in torch, or whole to "all".
+    """
+    if ties not in ("first", "all"):
+        raise ValueError(f"ties must be 'first' or 'all', got {ties!r}")
+    if features.dim() != 2 or len(features) != kernel_map.num_inputs:
+        raise ValueError(
+            f"features must have shape ({kernel_map.num_inputs}, C), got {tuple(features.shape)}"
+        )
+    if needs_widening(features):
+        return sparse_max_pool(features.float(), kernel_map, ties).to(features.dtype)
+    find_winners = ties == "first" and features.requires_grad and torch.is_grad_enabled()
+    return _MaxPool.apply(features.contiguous(), kernel_map, find_winners)

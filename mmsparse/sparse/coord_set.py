@@ -1,0 +1,153 @@
+"""A set of sites, with its index and the kernel maps that start from it."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops.coords import build_index, neighbor_table, rank_sites, unique_coords
+from ..ops.kernel_map import KernelMap
+from .kernel_spec import MAX_AXES, KernelSpec, output_shape, per_axis, rules
+
+
+class CoordSet:
+    """Distinct sites on a grid. The coordinates must not be changed afterwards.
+
+    They are checked when first used, in the same wait for the device as the first map needs.
+    Pass `check=False` for coordinates that are known to be distinct and in bounds.
+    """
+
+    def __init__(
+        self,
+        coords: Tensor,  # (N, 1 + D) int32: the batch index, then the axes of `spatial_shape`
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        check: bool = True,
+    ) -> None:
+        if not isinstance(coords, Tensor) or coords.dtype != torch.int32:
+            found = coords.dtype if isinstance(coords, Tensor) else type(coords).__name__
+            raise TypeError(f"coordinates must be an int32 tensor, got {found}")
+        axes = len(spatial_shape)
+        if coords.dim() != 2 or coords.shape[1] != 1 + axes or not 1 <= axes <= MAX_AXES:
+            raise ValueError(
+                f"coordinates must have shape (N, {1 + axes}), a batch index and one column for each"
+                f" of the 1 to {MAX_AXES} axes of spatial_shape {tuple(spatial_shape)}, got"
+                f" {tuple(coords.shape)}"
+            )
+        self.coords = coords.contiguous()
+        self.spatial_shape = per_axis("spatial_shape", spatial_shape, axes, 1)
+        self.batch_size = operator.index(batch_size)
+        if not 0 <= self.batch_size < 2**31:
+            raise ValueError(f"batch_size must be an int32 of 0 or more, got {batch_size}")
+        # For CUDA graphs: the rows in use, and what gives derived sets their room without a sync.
+        self._count: Tensor | None = None
+        self._reserve: Callable[[Tensor], int] | None = None
+        self._unchecked = check
+        self._index: Tensor | None = None
+        self._maps: dict[KernelSpec, tuple[KernelMap, CoordSet | None]] = {}
+
+    def __len__(self) -> int:
+        return self.coords.shape[0]
+
+    def __repr__(self) -> str:
+        return f"CoordSet({len(self)} sites, {self.spatial_shape}, batch_size={self.batch_size})"
+
+    def _indexed(self) -> Tensor:
+        if self._index is None:
+            bounds = (self.batch_size, *self.spatial_shape)
+            self._index = build_index(self.coords, bounds, self._count)
+        return self._index
+
+    def check(self) -> None:
+        """Raises if a site repeats or lies outside the grid."""
+        if self._unchecked:
+            self._settle(int(self._indexed()[-1]))
+
+    def _settle(self, verdict: int) -> None:
+        if verdict != -1:
+            raise ValueError(self._fault())
+        self._unchecked = False
+
+    def _fault(self) -> str:
+        coords = self.coords.cpu()
+        outside = (coords < 0) | (
+            coords >= coords.new_tensor([self.batch_size, *self.spatial_shape])
+        )
+        if outside.any():
+            row, column = outside.nonzero()[0].tolist()
+            site = f"coordinate row {row}, {coords[row].tolist()},"
+            if column == 0:
+                return f"{site} has a batch index outside [0, {self.batch_size}), the batch_size"
+            return (
+                f"{site} is outside [0, {self.spatial_shape[column - 1]}) on axis {column - 1} of"
+                f" spatial_shape {self.spatial_shape}; columns are the batch index, then those axes"
+            )
+        _, first, inverse = unique_coords(coords)
+        row = int((first[inverse] != torch.arange(len(coords), device="cpu")).nonzero()[0])
+        return (
+            f"coordinate rows {int(first[inverse[row]])} and {row} are duplicates, both"
+            f" {coords[row].tolist()}; merge them first, as with mmsparse.ops.unique_coords"
+        )
+
+    def kernel_map(self, spec: KernelSpec) -> "tuple[KernelMap, CoordSet]":
+        """The map of a layer that starts here, and its output sites. Built once, then reused."""
+        found = self._maps.get(spec)
+        if found is None:
+            outputs = None if spec.kind == "submanifold" else self._outputs(spec)
+            # None stands for this set, which would otherwise be in a reference cycle.
+            found = self._maps[spec] = (
+                self.map_onto(self if outputs is None else outputs, spec),
+                outputs,
+            )
+        return found[0], self if found[1] is None else found[1]
+
+    def map_onto(self, outputs: "CoordSet", spec: KernelSpec) -> KernelMap:
+        """A new map from these sites onto given ones."""
+        self._require_axes(spec)
+        rule = rules(spec, self.coords.device)
+        index = self._indexed()
+        table = neighbor_table(outputs.coords, rule.to_inputs, self.coords, index, outputs._count)
+        self.check()
+        outputs.check()
+        return KernelMap(
+            table,
+            len(self),
+            symmetric=rule.symmetric and outputs is self,
+            fan_out=rule.fan_out,
+            input_count=self._count,
+            output_count=outputs._count,
+        )
+
+    def _require_axes(self, spec: KernelSpec) -> None:
+        if len(spec.size) != len(self.spatial_shape):
+            raise ValueError(
+                f"a {len(spec.size)}-D layer got a tensor of spatial shape {self.spatial_shape}"
+            )
+
+    def _outputs(self, spec: KernelSpec) -> "CoordSet":
+        self._require_axes(spec)
+        shape = output_shape(spec, self.spatial_shape)
+        rule = rules(spec, self.coords.device)
+        bounds = (self.batch_size, *shape)
+        ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out)
+        total = ranking.total
+        if self._reserve is not None:
+            rows = self._reserve(total)
+        elif self._unchecked:
+            verdict, rows = torch.cat((self._indexed()[-1:], total)).tolist()
+            self._settle(verdict)
+        else:
+            rows = int(total)
+        outputs = object.__new__(CoordSet)  # nothing here needs checking
+        outputs.coords = ranking.sites(rows)
+        outputs.spatial_shape, outputs.batch_size = shape, self.batch_size
+        outputs._count = None if self._reserve is None else total
+        outputs._reserve, outputs._unchecked = self._reserve, False
+        outputs._index, outputs._maps = None, {}
+        return outputs
+
+
+def require_same_sites(first: CoordSet, second: CoordSet, who: str) -> None:
+    if first is not second and not torch.equal(first.coords, second.coords):
+        raise ValueError(f"{who} needs the same sites in the same order, got {first} and {second}")
