@@ -1,0 +1,76 @@
+"""The dense backbone and neck that work on the bird's-eye-view map."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mmsparse.models.checks import check_stages, norm_arguments
+from mmsparse.models.conv_stack import ConvStack
+from mmsparse.registry import MODELS
+
+
+@MODELS.register_module()
+class BEVBackbone(nn.Module):
+    """Stages of 3x3 convolutions. Stage i has `layers[i]` of them, and its first is strided."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        channels: Sequence[int] = (128, 256),
+        layers: Sequence[int] = (6, 6),
+        strides: Sequence[int] = (1, 2),
+        norm_eps: float = 1e-3,
+        norm_momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.out_channels = check_stages("channels", channels)
+        self.strides = check_stages("strides", strides, len(channels))
+        layers = check_stages("layers", layers, len(channels))
+        norm = norm_arguments(norm_eps, norm_momentum)
+        self.blocks = nn.ModuleList()
+        for width, depth, stride in zip(channels, layers, strides, strict=True):
+            convs = [nn.Conv2d(in_channels, width, 3, stride, 1, bias=False)]
+            convs += [nn.Conv2d(width, width, 3, 1, 1, bias=False) for _ in range(depth - 1)]
+            self.blocks.append(ConvStack(convs, **norm))
+            in_channels = width
+
+    def forward(self, x: Tensor) -> list[Tensor]:  # (B, C, H, W) -> each stage's map
+        maps = []
+        for block in self.blocks:
+            x = block(x)
+            maps.append(x)
+        return maps
+
+
+@MODELS.register_module()
+class BEVNeck(nn.Module):
+    """Brings every stage of the backbone to the first one's size, and joins their channels."""
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        in_strides: Sequence[int],
+        channels: Sequence[int] = (256, 256),
+        norm_eps: float = 1e-3,
+        norm_momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.out_channels = sum(check_stages("channels", channels, len(in_channels)))
+        self.stride = in_strides[0]  # of the output, in cells of the backbone's input
+        norm = norm_arguments(norm_eps, norm_momentum)
+        self.deblocks = nn.ModuleList()
+        factor = 1
+        for before, after, stride in zip(in_channels, channels, (1, *in_strides[1:]), strict=True):
+            factor *= stride
+            conv = nn.ConvTranspose2d(before, after, factor, factor, bias=False)
+            self.deblocks.append(ConvStack([conv], **norm))
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:  # -> (B, C, H, W)
+        height, width = maps[0].shape[2:]
+        outputs = [block(x) for block, x in zip(self.deblocks, maps, strict=True)]
+        # A side that the strides do not divide comes back too long.
+        outputs = [
+            x if x.shape[2:] == (height, width) else x[..., :height, :width] for x in outputs
+        ]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

@@ -1,0 +1,64 @@
+"""SECOND's sparse encoder: from voxels to a bird's-eye-view map."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from mmsparse.models.checks import check_stages, norm_arguments
+from mmsparse.nn import SparseConvModule, SparseSequential
+from mmsparse.registry import MODELS
+from mmsparse.sparse import SparseTensor
+from mmsparse.utils.checks import check_count
+
+
+@MODELS.register_module()
+class SparseEncoder(nn.Module):
+    """Stages of `layers[i]` 3x3x3 convolutions, then one that halves the height alone.
+
+    Each stage after the first opens by halving the grid. `grid_shape` is (z, y, x).
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        grid_shape: Sequence[int],
+        channels: Sequence[int] = (16, 32, 64, 64),
+        layers: Sequence[int] = (1, 3, 3, 3),
+        final_channels: int = 128,
+        norm_eps: float = 1e-3,
+        norm_momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        stages = len(check_stages("channels", channels))
+        check_stages("layers", layers, stages)
+        check_count("the number of stages in channels", stages, 2)
+        check_count("final_channels", final_channels, 1)
+        norm_cfg = dict(type="BN1d", **norm_arguments(norm_eps, norm_momentum))
+        subm = partial(SparseConvModule, kernel_size=3, padding=1, norm_cfg=norm_cfg)
+        strided = partial(SparseConvModule, conv_type="SparseConv3d", norm_cfg=norm_cfg)
+
+        self.conv_input = subm(in_channels, channels[0])
+        blocks: OrderedDict[str, nn.Module] = OrderedDict()
+        for stage, (width, depth) in enumerate(zip(channels, layers, strict=True)):
+            if stage == 0:
+                first = subm(width, width)
+            else:
+                padding = (0, 1, 1) if stage == stages - 1 else 1
+                first = strided(channels[stage - 1], width, 3, stride=2, padding=padding)
+            rest = [subm(width, width) for _ in range(depth - 1)]
+            blocks[f"encoder_layer{stage + 1}"] = SparseSequential(first, *rest)
+        self.encoder_layers = SparseSequential(blocks)
+        self.conv_out = strided(channels[-1], final_channels, (3, 1, 1), stride=(2, 1, 1))
+
+        # The last two halvings are unpadded in z, so they see every slice only at heights of
+        # stride * (2 * slices + 1) + 1. Take the least that holds the grid: 41 for 40.
+        self.stride = 2 ** (stages - 1)
+        slices = max(1, math.ceil((grid_shape[0] / self.stride - 1) / 2))
+        self.spatial_shape = (self.stride * (2 * slices + 1) + 1, *grid_shape[1:])
+        self.out_channels = final_channels * slices
+
+    def forward(self, voxels: SparseTensor) -> Tensor:  # -> (B, out_channels, H, W)
+        return self.conv_out(self.encoder_layers(self.conv_input(voxels))).bev()

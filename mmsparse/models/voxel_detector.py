@@ -1,0 +1,133 @@
+"""Detectors of the SECOND family, put together from parts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from mmsparse import ops
+from mmsparse.models.base import Model, build_part
+from mmsparse.models.batch import Batch
+from mmsparse.models.checks import check_sizes
+from mmsparse.nn import prefetch_maps
+from mmsparse.registry import MODELS
+from mmsparse.sparse import CoordSet, SparseTensor
+from mmsparse.utils.checks import check_count, check_point_range
+
+MAX_MAP_CELLS = 2048 * 2048  # SECOND on KITTI has 200 x 176
+MAX_GRID_HEIGHT = 4096  # and 40
+
+
+class DetectorInputs(NamedTuple):
+    voxels: SparseTensor
+    targets: Any  # the head's, or None outside training
+
+
+@MODELS.register_module()
+class VoxelDetector(Model):
+    """Voxels, a sparse encoder, a dense backbone and neck, and a head.
+
+    Grid shapes and input widths are derived and handed to the parts. Prediction runs in
+    stages, each of which can be called alone:
+
+        voxels = model.voxelize(batch)
+        bev = model.middle_encoder(voxels)
+        features = model.neck(model.backbone(bev))
+        outputs = model.bbox_head(features)
+        predictions = model.bbox_head.decode(outputs)
+
+    Args:
+        point_range: Lowest x, y, z, then highest x, y, z.
+        voxel_size: x, y, z.
+        max_points: A voxel is the mean of its first so many points.
+        max_voxels: The most voxels of a sample, in training and in evaluation.
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        point_range: Sequence[float],
+        voxel_size: Sequence[float],
+        middle_encoder: Mapping[str, Any],
+        backbone: Mapping[str, Any],
+        neck: Mapping[str, Any],
+        bbox_head: Mapping[str, Any],
+        in_channels: int = 4,
+        max_points: int = 5,
+        max_voxels: Sequence[int] = (16000, 40000),
+    ) -> None:
+        super().__init__(classes, in_channels)
+        self.max_points = check_count("max_points", max_points, 1)
+        if not isinstance(max_voxels, Sequence) or len(max_voxels) != 2:
+            raise ValueError(f"max_voxels must be (training, evaluation), not {max_voxels!r}")
+        self.max_voxels = [check_count("each of max_voxels", most, 1) for most in max_voxels]
+        self.point_range = list(check_point_range(point_range))
+        self.voxel_size = check_sizes("voxel_size", voxel_size)
+        low, high = np.array(self.point_range, np.float32).reshape(2, 3)
+        cells = (high - low) / np.array(self.voxel_size, np.float32)
+        layout = f"point_range {self.point_range} with voxel_size {self.voxel_size}"
+        if not (cells > 0.5).all():
+            raise ValueError(f"{layout} holds no voxel")
+        if cells[2] > MAX_GRID_HEIGHT or cells.max() >= 2**31:
+            raise ValueError(f"{layout} gives too large a grid, {cells.round().tolist()}")
+        self.grid_shape = tuple(math.floor(float(n) + 0.5) for n in cells[::-1])  # z, y, x
+
+        encoder = build_part(
+            "middle_encoder", middle_encoder, in_channels=in_channels, grid_shape=self.grid_shape
+        )
+        self.backbone = build_part("backbone", backbone, in_channels=encoder.out_channels)
+        self.neck = build_part(
+            "neck", neck, in_channels=self.backbone.out_channels, in_strides=self.backbone.strides
+        )
+        map_shape = [math.ceil(n / encoder.stride / self.neck.stride) for n in self.grid_shape[1:]]
+        if math.prod(map_shape) > MAX_MAP_CELLS:
+            raise ValueError(
+                f"{layout} gives a dense map of {map_shape[0]} x {map_shape[1]} cells; the limit "
+                f"is {MAX_MAP_CELLS} in all"
+            )
+        self.bbox_head = build_part(
+            "bbox_head",
+            bbox_head,
+            in_channels=self.neck.out_channels,
+            classes=self.classes,
+            point_range=self.point_range,
+            map_shape=map_shape,
+        )
+        self.middle_encoder = encoder  # last, as in mmdetection3d's state_dict
+
+    def voxelize(self, batch: Batch) -> SparseTensor:
+        """The batch's voxels, on the model's device."""
+        batch = batch.to(next(self.parameters()).device)
+        voxels = ops.voxelize(
+            self._points(batch),
+            batch["batch_index"],
+            self.voxel_size,
+            self.point_range,
+            self.max_points,
+            self.max_voxels[0 if self.training else 1],
+            len(batch),
+            reduce="mean",
+        )
+        sites = CoordSet(voxels.coords, self.middle_encoder.spatial_shape, len(batch), check=False)
+        return SparseTensor(voxels.features, sites)
+
+    def prepare(self, batch: Batch) -> DetectorInputs:
+        batch = batch.to(next(self.parameters()).device)
+        voxels = self.voxelize(batch)
+        prefetch_maps(self.middle_encoder, voxels.sites)
+        targets = self.bbox_head.targets(batch["boxes"], batch["labels"]) if self.training else None
+        return DetectorInputs(voxels, targets)
+
+    def forward(self, voxels: SparseTensor) -> Tensor:
+        """The head's raw outputs."""
+        return self.bbox_head(self.neck(self.backbone(self.middle_encoder(voxels))))
+
+    def loss(self, inputs: DetectorInputs) -> dict[str, Tensor]:
+        if inputs.targets is None:
+            raise ValueError("the inputs have no targets: call prepare in training mode")
+        return self.bbox_head.loss(self(inputs.voxels), inputs.targets)
+
+    def predict(self, inputs: DetectorInputs) -> list[dict[str, np.ndarray]]:
+        return self.bbox_head.decode(self(inputs.voxels))
