@@ -1,0 +1,9 @@
+"""Training and evaluation from configs."""
+
+from mmsparse.engine.checkpoint import load_checkpoint
+from mmsparse.engine.config import RunConfig, load_config
+from mmsparse.engine.evaluate import evaluate_checkpoint
+from mmsparse.engine.run import train
+from mmsparse.engine.trainer import Trainer
+
+__all__ = ["RunConfig", "Trainer", "evaluate_checkpoint", "load_checkpoint", "load_config", "train"]

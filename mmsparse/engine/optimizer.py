@@ -1,0 +1,106 @@
+"""AdamW with gradient clipping and loss scaling, in a dozen calls that never sync."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from mmengine.registry import Registry
+from torch import Tensor
+
+from mmsparse.utils.checks import check_numbers
+
+OPTIMIZERS = Registry("optimizer", scope="mmsparse")
+
+FIRST_LOSS_SCALE = 2.0**12
+STEPS_TO_DOUBLE_SCALE = 500
+
+
+@OPTIMIZERS.register_module()
+class AdamW:
+    """The update of `torch.optim.AdamW`, after clipping gradients to a total norm of `clip_norm`.
+
+    It calls torch's fused kernel itself: the bookkeeping of Optimizer, GradScaler and
+    clip_grad_norm_ takes the host longer than the device takes over the update. Unscaling and
+    clipping are one divisor inside that kernel. Gradients that are not finite skip the step.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        scale_loss: bool,
+        lr: float,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.betas = check_numbers("betas", betas, 2)
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must lie in [0, 1), not {betas}")
+        if lr < 0 or eps <= 0 or weight_decay < 0:
+            raise ValueError("lr and weight_decay must be at least 0, and eps positive")
+        if clip_norm is not None and not clip_norm > 0:
+            raise ValueError(f"clip_norm must be positive or None, not {clip_norm}")
+        self.lr, self.eps, self.weight_decay = lr, eps, weight_decay
+        self.clip_norm, self.scale_loss = clip_norm or math.inf, scale_loss
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
+        device = self.parameters[0].device
+        self.updates = torch.zeros((), device=device)
+        self.loss_scale = torch.full((), FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
+        self._steps_at_scale = torch.zeros((), dtype=torch.int32, device=device)
+
+    def minimize(self, loss: Tensor, lr: float, beta: float) -> Tensor:
+        """Takes a step with this learning rate and first beta. Returns the gradient's norm."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        # Handing the graph to autograd's device thread only adds a wait.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward(self.loss_scale)
+        with torch.no_grad():
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))).float()
+            taken = norm < math.inf
+            skipped = (~taken).float()
+            self.updates += taken
+            torch._fused_adamw_(
+                self.parameters,
+                grads,
+                self._means,
+                self._squares,
+                [],
+                [self.updates] * len(grads),
+                lr=lr,
+                beta1=beta,
+                beta2=self.betas[1],
+                weight_decay=self.weight_decay,
+                eps=self.eps,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=torch.maximum(self.loss_scale, norm / self.clip_norm),
+                found_inf=skipped,
+            )
+            norm /= self.loss_scale
+            if self.scale_loss:
+                torch._amp_update_scale_(
+                    self.loss_scale, self._steps_at_scale, skipped, 2.0, 0.5, STEPS_TO_DOUBLE_SCALE
+                )
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "means": self._means,
+            "squares": self._squares,
+            "updates": self.updates,
+            "loss_scale": [self.loss_scale, self._steps_at_scale] if self.scale_loss else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own, saved = [*self._means, *self._squares], [*state["means"], *state["squares"]]
+        for tensor, value in zip([self.updates, *own], [state["updates"], *saved], strict=True):
+            tensor.copy_(value)
+        if self.scale_loss and state["loss_scale"]:  # a run may move between CPU and GPU
+            self.loss_scale.copy_(state["loss_scale"][0])
+            self._steps_at_scale.copy_(state["loss_scale"][1])

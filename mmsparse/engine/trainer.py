@@ -1,0 +1,175 @@
+"""The training step."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmsparse.engine import loader
+from mmsparse.engine.checkpoint import load_weights
+from mmsparse.engine.config import RunConfig
+from mmsparse.engine.schema import build_section
+from mmsparse.models import Batch, Model
+
+STEPS_IN_FLIGHT = 2  # how far the host may run ahead of the device
+MIN_LOSS_SCALE = 2.0**-8
+
+
+class Trainer:
+    """A model, its optimizer and its stream of batches. It writes no files.
+
+    Attributes:
+        model: On `device`.
+        steps_done, total_steps: The schedule ends at `total_steps`; later steps keep its last rate.
+    """
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config, self.device = config, config.torch_device()
+        self._amp = config.amp_dtype(self.device)
+        torch.manual_seed(config.seed)
+        self.model: Model = build_section("model", config.model).to(self.device).train()
+        self._schedule = build_section("schedule", config.schedule)
+        self._optimizer = build_section(
+            "optimizer",
+            config.optimizer,
+            parameters=self.model.parameters(),
+            scale_loss=self._amp == torch.float16,
+        )
+        self._dataset = build_section("train_dataset", config.train_dataset)
+        self._dataset.check()
+        self.steps_done = 0
+        self.total_steps = math.ceil(config.epochs * len(self._dataset) / config.batch_size)
+
+        self._batches: Iterator[Batch] | None = None
+        self._terms: list[str] = []
+        self._unread: list[tuple[list[str], Tensor, Tensor]] = []  # ids, loss terms, gradient norm
+        self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
+        self._side: torch.cuda.Stream | None = None
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True  # dense maps never change shape
+            # With priority, its short kernels and their syncs do not queue behind long ones.
+            self._side = torch.cuda.Stream(priority=-1)
+            self._side.wait_stream(torch.cuda.current_stream())  # for the model's buffers
+
+    def step(self) -> None:
+        """Trains on one batch. On a GPU it returns with the work queued, not done."""
+        if not self.model.training:
+            self.model.train()
+        batch = self._next_batch()
+        inputs = self._prepare(batch)
+        with torch.autocast(self.device.type, self._amp, enabled=self._amp is not None):
+            losses = self.model.loss(inputs)
+        terms = torch.stack(list(losses.values()))
+        norm = self._optimizer.minimize(terms.sum(), *self._rates())
+        if self._side is not None:
+            self._hold(inputs)
+        self._terms = list(losses)
+        self._unread.append((batch.ids, terms.detach(), norm))
+        self.steps_done += 1
+
+    def read_log(self) -> dict[str, float]:
+        """Waits for the device, and gives means over the steps since the last call.
+
+        Raises FloatingPointError, with the samples' names, if one of those steps had a loss that
+        was not finite. Call it at intervals, and before saving.
+        """
+        if not self._unread:
+            return {}
+        ids, all_terms, all_norms = zip(*self._unread, strict=True)
+        terms, norms = torch.stack(all_terms).cpu(), torch.stack(all_norms).cpu()
+        totals, taken = terms.sum(1), norms.isfinite()
+        # While the loss scale finds its level, gradients overflow by design.
+        searching = self._optimizer.scale_loss and self._optimizer.loss_scale >= MIN_LOSS_SCALE
+        for row, finite in enumerate(totals.isfinite().tolist()):
+            if not finite or not (searching or taken[row]):
+                raise FloatingPointError(
+                    f"the {'gradient' if finite else 'loss'} of step "
+                    f"{self.steps_done - len(ids) + row + 1} is not finite; its samples were "
+                    f"{', '.join(ids[row])}"
+                )
+        self._unread.clear()
+        log = {"lr": self._rates(-1)[0], "loss": totals.mean().item()}
+        log.update(zip(self._terms, terms.mean(0).tolist(), strict=True))
+        if taken.any():
+            log["grad_norm"] = norms[taken].mean().item()
+        if not taken.all():
+            log["skipped"] = int((~taken).sum())
+        return log
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resumed run needs. The tensors are the live ones."""
+        random = {"cpu": torch.get_rng_state()}
+        if self.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(self.device)
+        return {
+            "config": self.config.source,
+            "state_dict": self.model.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "step": self.steps_done,
+            "sampler": {"position": self._position(), "length": len(self._dataset)},
+            "random_state": random,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["sampler"]["length"] != len(self._dataset):
+            raise ValueError(
+                f"the run began with {state['sampler']['length']} training samples, and now "
+                f"there are {len(self._dataset)}"
+            )
+        self.close()
+        load_weights(self.model, state["state_dict"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self.steps_done = state["step"]
+        self._unread.clear()
+        torch.set_rng_state(state["random_state"]["cpu"])
+        if self.device.type == "cuda" and "cuda" in state["random_state"]:
+            torch.cuda.set_rng_state(state["random_state"]["cuda"], self.device)
+
+    def close(self) -> None:
+        """Stops the workers. Another step would start them again."""
+        self._batches = None
+        while self._in_flight:
+            self._in_flight[0][0].synchronize()
+            self._in_flight.popleft()
+
+    def _position(self) -> int:
+        return self.steps_done * self.config.batch_size
+
+    def _rates(self, offset: int = 0) -> tuple[float, float]:
+        done = min(self.steps_done + offset, self.total_steps - 1) / self.total_steps
+        return self._schedule(done, self._optimizer.lr, self._optimizer.betas[0])
+
+    def _next_batch(self) -> Batch:
+        if self._batches is None:
+            config = self.config
+            draws = loader.training_draws(len(self._dataset), config.seed, self._position())
+            workers = loader.choose_workers(config.workers, self.device)
+            self._batches = loader.training_batches(
+                self._dataset, draws, config.batch_size, workers, pin=self._side is not None
+            )
+        return next(self._batches)
+
+    def _prepare(self, batch: Batch) -> Any:
+        if self._side is None:
+            return self.model.prepare(batch)
+        # The main stream is still busy with the last step, and these syncs do not wait for it.
+        main = torch.cuda.current_stream(self.device)
+        torch.cuda.set_stream(self._side)
+        try:
+            return self.model.prepare(batch)
+        finally:
+            torch.cuda.set_stream(main)
+            main.wait_stream(self._side)
+
+    def _hold(self, inputs: Any) -> None:
+        """Keeps `inputs` until the step has run: freed, the side stream would reuse it at once."""
+        done = torch.cuda.Event()
+        done.record()
+        self._in_flight.append((done, inputs))
+        if len(self._in_flight) > STEPS_IN_FLIGHT:
+            self._in_flight[0][0].synchronize()
+            self._in_flight.popleft()

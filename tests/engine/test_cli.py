@@ -1,0 +1,91 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from toy_configs import DEMO, DETECTOR, MINKUNET, ROOT, SECOND
+
+from mmsparse.engine import cli, load_checkpoint
+from mmsparse.engine.work_dir import WorkDir
+
+TOY = ["--cfg-options", *(f"{key}={value!r}" for key, value in DETECTOR.items())]
+
+
+def tool(name, *arguments, cwd):
+    command = [sys.executable, ROOT / "tools" / f"{name}.py", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+
+
+def test_the_demo_then_test_from_another_folder(tmp_path):
+    (tmp_path / "work_dirs/demo").mkdir(parents=True)
+    folder = tmp_path / "work_dirs/demo_2"
+    shown = tool("demo", *TOY, cwd=tmp_path)
+    assert shown.returncode == 0, shown.stderr
+    assert "On 2 unseen scenes, at IoU 0.5: BEV AP" in shown.stdout and "left" in shown.stdout
+    assert (folder / "detections.png").read_bytes().startswith(b"\x89PNG")
+
+    options = "--work-dir", "scores", "--cfg-options", "val_dataset.length=3"
+    scored = tool("test", folder / "config.py", folder / "latest.pth", *options, cwd=tmp_path)
+    assert scored.returncode == 0 and "Scores of 3 frames" in scored.stdout
+    assert "mean/bev_AP" in json.loads((tmp_path / "scores/metrics.json").read_text())["val"]
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with WorkDir(tmp_path):
+        result = tool("train", DEMO, "--work-dir", tmp_path, *TOY, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (1, f"error: another run is using {tmp_path}\n")
+
+
+def test_max_steps_and_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "work_dirs" / DEMO.stem
+    assert cli.run_train([str(DEMO), "--max-steps", "2", *TOY]) == 0
+    assert load_checkpoint(folder / "latest.pth")["step"] == 2
+    assert cli.run_train([str(folder / "config.py"), "--resume", "--max-steps", "5"]) == 0
+    assert load_checkpoint(folder / "latest.pth")["step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (cli.run_train, ["absent.py"], "absent.py: no such config file"),
+        (cli.run_train, [SECOND, "--data-root", "nowhere"], "nowhere: no such folder"),
+        (cli.run_train, [DEMO, "--data-root", "."], "nothing in the config uses data_root"),
+        (cli.run_train, [DEMO, "--max-steps", "0"], "max_steps must be"),
+        (cli.run_train, [DEMO, "--work-dir", DEMO], "is a file"),
+        (cli.run_train, [DEMO, "--cfg-options", "device=cuda:99"], "this machine has cpu"),
+        (cli.run_train, [DEMO, "--cfg-options", "optimizer.clip_norm=-1"], "optimizer: clip_norm"),
+        (cli.run_train, [DEMO, "--cfg-options", "model.neck=None"], "model: neck"),
+        (cli.run_test, [DEMO, "absent.pth"], "absent.pth: no such checkpoint file"),
+        (cli.run_test, ["absent.pth", DEMO], "absent.pth: no such config file"),
+    ],
+)
+def test_a_users_mistake_is_one_line(tmp_path, monkeypatch, capfd, command, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert command([str(argument) for argument in arguments]) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("config", "data", "options"),
+    [
+        (SECOND, "kitti", ["voxel_size=[0.4,0.4,0.4]", "model.backbone.layers=[1,1]"]),
+        (
+            MINKUNET,
+            "semantickitti",
+            ["voxel_size=[2,2,2]", "model.backbone.encoder_blocks=1,1,1,1"],
+        ),
+    ],
+    ids=["second", "minkunet"],
+)
+def test_the_stock_configs_train_on_real_scans(
+    shared, tmp_path, monkeypatch, config, data, options
+):
+    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
+    arguments = [config, "--data-root", shared(f"data/{data}"), "--work-dir", tmp_path]
+    arguments += ["--max-steps", 2, "--cfg-options", "batch_size=2", "workers=0", *options]
+    assert cli.run_train([str(argument) for argument in arguments]) == 0
+    trained, scored = map(json.loads, (tmp_path / "scalars.jsonl").read_text().splitlines())
+    assert 0 < trained["train"]["loss"] < 100
+    assert {"Car/3d_AP40_moderate", "mIoU"} & set(scored["val"])

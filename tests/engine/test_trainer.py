@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from toy_configs import detector, segmentor
+
+from mmsparse.datasets import SimulatedDataset
+from mmsparse.engine import Trainer, train
+
+
+def test_a_detector_learns_a_scene(device, tmp_path):
+    scene = {"train_dataset__length": 1, "train_dataset__pipeline": []}
+    scene |= {"val_dataset__length": 1, "val_dataset__split": "train"}
+    settings = dict(epochs=120, batch_size=1, norm_momentum=0.3, amp="float16", workers=0)
+    config = detector(
+        classes=["Car"], metric__iou_threshold=0.7, device=device, **scene, **settings
+    )
+    assert train(config, tmp_path)["Car/3d_AP"] > 95
+
+
+def test_a_segmentor_learns_unseen_scenes(device, tmp_path):
+    assert train(segmentor(epochs=16, device=device, workers=0), tmp_path)["mIoU"] > 70
+
+
+@pytest.mark.parametrize("config", [detector, segmentor])
+def test_a_loss_that_is_not_finite_names_its_samples(device, config, monkeypatch):
+    load = SimulatedDataset.load
+
+    def poisoned(self, index):
+        sample = load(self, index)
+        sample["points"][:, 3] *= np.nan if index == 3 else 1
+        return sample
+
+    monkeypatch.setattr(SimulatedDataset, "load", poisoned)
+    trainer = Trainer(config(device=device, batch_size=1, workers=0))
+    for _ in range(5):
+        trainer.step()
+    with pytest.raises(FloatingPointError, match=r"not finite; its samples were train-000003$"):
+        trainer.read_log()
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
+
+
+@pytest.mark.parametrize("config", [detector, segmentor])
+def test_only_prepare_syncs(gpu, config):
+    trainer = Trainer(config(device=gpu, amp="float16", workers=2))
+    trainer.step()
+    prepare = trainer.model.prepare
+
+    def allowed(batch):
+        assert torch.cuda.current_stream() != torch.cuda.default_stream()
+        assert batch.buffer.is_pinned()
+        torch.cuda.set_sync_debug_mode("default")
+        inputs = prepare(batch)
+        torch.cuda.set_sync_debug_mode("error")
+        return inputs
+
+    trainer.model.prepare = allowed
+    try:
+        trainer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert np.isfinite(trainer.read_log()["loss"])
+
+
+@pytest.mark.parametrize("config", [detector, segmentor])
+def test_running_ahead_of_the_device_changes_nothing(gpu, config):
+    def losses(ahead):
+        trainer = Trainer(config(device=gpu, amp=False, workers=0, optimizer__lr=0))
+        for _ in range(8):
+            # A busy main stream gives the side stream every chance to reuse memory too soon.
+            torch.cuda._sleep(10**8) if ahead else torch.cuda.synchronize()
+            trainer.step()
+        return trainer.read_log()
+
+    assert losses(ahead=True) == pytest.approx(losses(ahead=False), rel=1e-3)

@@ -1,0 +1,42 @@
+"""Configs that train in a second or two."""
+
+from pathlib import Path
+
+from mmsparse.engine import load_config
+
+ROOT = Path(__file__).resolve().parents[1]
+DEMO = ROOT / "configs/demo/second_simulated.py"
+SECOND = ROOT / "configs/second/second_kitti.py"
+MINKUNET = ROOT / "configs/minkunet/minkunet34_semantickitti.py"
+
+SCENES = dict(type="SimulatedDataset", classes="${classes}", beams=16, azimuths=128, radius=12)
+AUGMENT = [dict(type="RandomRotate"), dict(type="ShufflePoints")]
+DETECTOR = {
+    "point_range": [-12.8, -9.6, -2.2, 12.8, 9.6, 0.2],
+    "voxel_size": [0.2, 0.2, 0.2],
+    "train_dataset": dict(SCENES, split="train", length=5, pipeline=AUGMENT),
+    "val_dataset": dict(SCENES, split="val", length=2),
+    "epochs": 3,
+    "device": "cpu",
+}
+
+
+def detector(**overrides):
+    """Overrides are written with __ for dots."""
+    return load_config(DEMO, DETECTOR | {k.replace("__", "."): v for k, v in overrides.items()})
+
+
+def segmentor(**overrides):
+    stages = dict(encoder_channels=[16, 16], decoder_channels=[16, 16], stem_channels=16)
+    base = {
+        "classes": ["Ground", "Building", "Car"],
+        "voxel_size": [0.3, 0.3, 0.3],
+        "model.backbone": dict(
+            stages, type="MinkUNet", encoder_blocks=[1, 1], decoder_blocks=[1, 1]
+        ),
+        "train_dataset": dict(DETECTOR["train_dataset"], task="segmentation"),
+        "val_dataset": dict(DETECTOR["val_dataset"], task="segmentation"),
+        "epochs": 3,
+        "device": "cpu",
+    }
+    return load_config(MINKUNET, base | {k.replace("__", "."): v for k, v in overrides.items()})

@@ -1,0 +1,11 @@
+"""Scores a checkpoint. See docs/training.md."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a checkout, uninstalled
+
+from mmsparse.engine.cli import run_test
+
+if __name__ == "__main__":
+    sys.exit(run_test())
