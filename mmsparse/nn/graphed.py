@@ -1,6 +1,5 @@
 """Inference by CUDA-graph replay, over inputs whose number of sites changes."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,10 +44,20 @@ class _Capture:
             self.output = module(padded)
             report = torch.cat([*self.counts, padded.sites._indexed()[-1:].view(torch.int32)[:1]])
         self.report = report
-        # Replay reads the tensors that were captured, wherever the module's are by then.
+        # The graph reads the memory that it was captured on, so that is kept, and watched.
         self.state = [
-            (t, t.detach()) for t in itertools.chain(module.parameters(), module.buffers())
+            (owner, name, tensor.data_ptr(), tensor.detach())
+            for part in module.modules()
+            for owner in (part._parameters, part._buffers)
+            for name, tensor in owner.items()
+            if tensor is not None
         ]
+
+    def _is_stale(self) -> bool:
+        return any(
+            (tensor := owner.get(name)) is None or tensor.data_ptr() != address
+            for owner, name, address, _ in self.state
+        )
 
     def _input(self, x: SparseTensor, reserve: Callable[[Tensor], int]) -> SparseTensor:
         padded = x._moved(
@@ -69,7 +78,7 @@ class _Capture:
             return None
         self._load(x)
         self.graph.replay()
-        moved = any(now.data_ptr() != then.data_ptr() for now, then in self.state)  # while it runs
+        moved = self._is_stale()  # while the graph runs
         *counts, verdict = self.report.tolist()
         x.sites._settle(verdict)
         fits = all(count <= room for count, room in zip(counts, self.capacities, strict=True))
