@@ -44,7 +44,7 @@ _scenes = dict(
     classes="${classes}",
     pipeline=[dict(type="FilterRange", point_range="${point_range}")],
 )
-train_dataset = dict(_scenes, split="train", length=3000)
+train_dataset = dict(_scenes, split="train", length=2400)
 val_dataset = dict(_scenes, split="val", length=100)
 metric = dict(type="BoxAPMetric", classes="${classes}", iou_threshold=0.5)
 
