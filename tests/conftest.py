@@ -60,3 +60,12 @@ def exact_dense_convolution():
     """Dense layers serve as oracles, and cuDNN would round them to TF32."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that use a GPU, for `pytest -m gpu`."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "gpu" in item.fixturenames or any(str(one).startswith("cuda") for one in parameters):
+            item.add_marker("gpu")

@@ -1,0 +1,1 @@
+"""Reproduces every figure of docs/performance.md: `python -m benchmarks --help`."""
