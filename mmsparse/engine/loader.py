@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count, islice
@@ -100,8 +101,18 @@ def _unchanged(item: Any) -> Any:
 
 
 def _start_worker(worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer ends its step and saves first
+    # A signal to the whole job must leave the trainer time to end its step and save.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
     gc.freeze()  # collecting the parent's garbage could free a CUDA object, which a fork cannot
+
+
+def _exit_when_parent_asks() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 def _load(jobs: _Jobs, keys: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -34,6 +36,27 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     with WorkDir(tmp_path):
         result = tool("train", DEMO, "--work-dir", tmp_path, *TOY, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (1, f"error: another run is using {tmp_path}\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers need sigwaitinfo")
+def test_terminating_the_whole_job_saves_first(tmp_path):
+    options = "--cfg-options", "workers=1", "log_interval=1", "train_dataset.length=1000"
+    command = [
+        sys.executable,
+        ROOT / "tools/train.py",
+        DEMO,
+        "--work-dir",
+        tmp_path,
+        *TOY,
+        *options,
+    ]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, start_new_session=True, **pipes) as job:
+        next(line for line in job.stdout if "step 2/" in line)
+        os.killpg(job.pid, signal.SIGTERM)
+        _, errors = job.communicate(timeout=120)
+    step = load_checkpoint(tmp_path / "latest.pth")["step"]
+    assert (job.returncode, errors) == (130, f"stopped after step {step}; go on with --resume\n")
 
 
 def test_max_steps_and_resume(tmp_path, monkeypatch):
