@@ -1,6 +1,8 @@
 """Inference by CUDA-graph replay, over inputs whose number of sites changes."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,18 @@ from ..sparse.tensor import SparseTensor
 _MOST_CAPTURES = 8  # one is kept for each grid, batch size and precision
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing any other graph during a capture would ruin it."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
 class _Capture:
     """One graph, on buffers with room to spare. Row counts stay on the device."""
 
@@ -21,28 +35,29 @@ class _Capture:
         self, module: nn.Module, x: SparseTensor, room: Callable[[int], int], at_least: list[int]
     ) -> None:
         # Rows of room for the input, then for each set of sites that the module derives.
-        self.capacities = [max([room(len(x.sites)), *at_least[:1]])]
-        self.features = x.features.new_zeros((self.capacities[0], x.features.shape[1]))
-        self.coords = x.coords.new_zeros((self.capacities[0], x.coords.shape[1]))
-        self.counts = [x.coords.new_zeros(1)]
+        capacities = self.capacities = [max([room(len(x.sites)), *at_least[:1]])]
+        self.features = x.features.new_zeros((capacities[0], x.features.shape[1]))
+        self.coords = x.coords.new_zeros((capacities[0], x.coords.shape[1]))
+        counts = self.counts = [x.coords.new_zeros(1)]
         self._load(x)
 
+        # The outputs keep these, so they must not refer to `self`, or the graph would outlive it.
         def measure(total: Tensor) -> int:
-            earlier = at_least[len(self.capacities) :][:1]
-            self.capacities.append(max([room(int(total)), *earlier]))
-            return self.capacities[-1]
+            capacities.append(max([room(int(total)), *at_least[len(capacities) :][:1]]))
+            return capacities[-1]
 
         def reserve(total: Tensor) -> int:
-            self.counts.append(total)
-            return self.capacities[len(self.counts) - 1]
+            counts.append(total)
+            return capacities[len(counts) - 1]
 
         module(self._input(x, measure))  # also fills every cache that capture could not
         self.graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream(x.features.device)
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local")
+        with _collector_paused(), capturing:
             padded = self._input(x, reserve)
             self.output = module(padded)
-            report = torch.cat([*self.counts, padded.sites._indexed()[-1:].view(torch.int32)[:1]])
+            report = torch.cat([*counts, padded.sites._indexed()[-1:].view(torch.int32)[:1]])
         self.report = report
         # The graph reads the memory that it was captured on, so that is kept, and watched.
         self.state = [

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .autograd import first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
 from .norm import Norm, batch_norm_act, norm_backward, norm_forward
@@ -27,7 +27,7 @@ def _convolve(
 ) -> Tensor:
     shape, table = weight.shape, kernel_map.table
     order = kernel_map.row_order(shape[0] + shape[-1]) if features.is_cuda else None
-    out = features.new_empty((kernel_map.num_outputs, shape[0] if use == _PLAIN else shape[-1]))
+    out = features.new_empty(kernel_map.num_outputs, shape[0] if use == _PLAIN else shape[-1])
     ext.conv(
         features, weight, use, table, order, kernel_map.output_count, uses_tf32(features), out,
         bias, *norm[:5], residual, relu,
@@ -62,7 +62,7 @@ class _SparseConv(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernel_map, norm, relu = ctx.settings
         features, weight, out, *for_norm = ctx.saved_tensors
@@ -134,7 +134,8 @@ def sparse_conv(
     features, weight = features.contiguous(), weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     if residual is not None:
-        residual = residual.to(features.dtype).contiguous()
+        residual = residual if residual.dtype is features.dtype else residual.to(features.dtype)
+        residual = residual.contiguous()
     if norm is not None and not norm.training and norm.running_var is None:
         raise ValueError("a norm needs running statistics outside training")
     state = norm or _NO_NORM

@@ -37,7 +37,7 @@ class Ranking(NamedTuple):
 
     def sites(self, rows: int, first: Tensor | None = None) -> Tensor:
         """The first `rows` sites, (rows, 1 + D). Fills `first` with the row each came from."""
-        out = self.coords.new_empty((rows, self.coords.shape[1]))
+        out = self.coords.new_empty(rows, self.coords.shape[1])
         ext.write_sites(self.coords, *self.rule, self.words, out, first)
         return out
 
@@ -54,7 +54,7 @@ def build_index(
     count: Tensor | None = None,
 ) -> Tensor:
     """A hash index of `coords`. It ends with -1 unless a row repeats or is out of bounds."""
-    entries = 1 << (3 * len(coords)).bit_length()
+    entries = 1 << (3 * coords.shape[0]).bit_length()
     index = coords.new_empty(entries + 1, dtype=torch.int64)
     ext.build_index(coords.contiguous(), count, bounds, index)
     return index
@@ -68,7 +68,7 @@ def neighbor_table(
     count: Tensor | None = None,  # of the queries
 ) -> Tensor:
     """(M, K) int32: the row of `sites` that each offset leads to from each query, or -1."""
-    table = queries.new_empty((len(queries), len(rule.offsets)))
+    table = queries.new_empty(queries.shape[0], rule.offsets.shape[0])
     ext.neighbor_table(queries.contiguous(), count, *rule, sites.contiguous(), index, table)
     return table
 
@@ -81,11 +81,11 @@ def rank_sites(
     fan_out: int | None = None,  # the most sites that one row can reach; K if not known
 ) -> Ranking:
     """Numbers, by first appearance, the sites within `bounds` that `rule` leads to. No sync."""
-    coords, volume = coords.contiguous(), len(rule.offsets)
-    most = len(coords) * (fan_out or volume)
+    coords, volume = coords.contiguous(), rule.offsets.shape[0]
+    most = coords.shape[0] * (fan_out or volume)
     if bounds:
         most = min(most, math.prod(bounds))
-    words = coords.new_empty((len(coords) * volume + 31) // 32 * 2 + 1)
+    words = coords.new_empty((coords.shape[0] * volume + 31) // 32 * 2 + 1)
     ext.rank_sites(coords, count, *rule, bounds, most, words)
     return Ranking(coords, rule, words)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .autograd import first_order
 from .ext_loader import ext
 
 MAX_DENSE_BYTES = 1 << 37
@@ -32,11 +32,11 @@ class _Scatter(torch.autograd.Function):
         return grid
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         coords, count = ctx.sites
         grad = grad.permute(ctx.undo)
-        grad_features = grad.new_empty((len(coords), grad.shape[-1]))
+        grad_features = grad.new_empty(len(coords), grad.shape[-1])
         ext.copy_sites(grad_features, coords, count, grad, False)
         return grad_features, None, None, None, None
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from .ext_loader import ext
 
 # Rows are sorted in segments, so that the features which a run of tiles gathers stay in L2.
-_SEGMENT_ROWS = 1 << 16
+_SEGMENT_ROWS = 1 << 18
 # Below this many table cells times channels, sorting costs more than it saves.
 _LEAST_WORK_TO_SORT = 40_000_000
 
@@ -109,7 +109,7 @@ class KernelMap:
         if table is None:
             forward = tables[0]
             assert forward is not None
-            table = forward.new_empty((self.num_outputs, self.volume))
+            table = forward.new_empty(self.num_outputs, self.volume)
             ext.transpose_table(forward, table)
             tables[1] = table
         return table
@@ -136,7 +136,7 @@ class KernelMap:
         if tensors.pair_lists is None:
             table = tensors.tables[0]
             assert table is not None
-            lists = table.new_empty((tensors.most_pairs, 2)), table.new_empty(self.volume + 1)
+            lists = table.new_empty(tensors.most_pairs, 2), table.new_empty(self.volume + 1)
             ext.pair_lists(table, *lists)
             tensors.pair_lists = lists
         return tensors.pair_lists

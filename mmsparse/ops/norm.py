@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .autograd import first_order
 from .ext_loader import ext
 from .precision import needs_widening, widened
 
@@ -30,7 +30,7 @@ def norm_forward(
     rows, channels = x.shape
     out = torch.empty_like(x)
     wide = torch.float64 if x.dtype is torch.float64 else torch.float32
-    statistics = x.new_empty((4, channels), dtype=wide)
+    statistics = x.new_empty(4, channels, dtype=wide)
     if rows:
         weight, bias, mean, variance, eps, training, momentum, batches = norm
         ext.batch_norm(
@@ -81,7 +81,7 @@ class _BatchNormAct(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         *grads, grad_residual = norm_backward(x, grad.contiguous(), *saved, *ctx.mode)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .autograd import first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
 from .precision import needs_widening
@@ -14,7 +14,7 @@ from .precision import needs_widening
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, kernel_map: KernelMap, find_winners: bool) -> Tensor:
-        out = features.new_empty((kernel_map.num_outputs, features.shape[1]))
+        out = features.new_empty(kernel_map.num_outputs, features.shape[1])
         winners = torch.empty_like(out, dtype=torch.int32) if find_winners else None
         ext.max_pool(features, kernel_map.table, out, winners)
         ctx.save_for_backward(*((None, None, winners) if find_winners else (features, out, None)))
@@ -22,10 +22,10 @@ class _MaxPool(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         table = ctx.kernel_map.transposed().table
-        grad_features = grad.new_empty((len(table), grad.shape[1]))
+        grad_features = grad.new_empty(len(table), grad.shape[1])
         ext.max_pool_backward(*ctx.saved_tensors, grad.contiguous(), table, grad_features)
         return grad_features, None, None
 

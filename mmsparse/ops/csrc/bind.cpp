@@ -64,22 +64,29 @@ void read_tensor(py::handle object, Tensor& tensor) {
   read_view(*capsule.get_pointer<dlpack::View>(), tensor);
 }
 
+Host::Loan allocate_scratch(int64_t bytes, int device) {
+  dlpack::View like{nullptr, device < 0 ? dlpack::kCpu : dlpack::kCuda, std::max(device, 0), 1, dlpack::kUnsigned, 8, 1, &bytes};
+  dlpack::Owned* owned = nullptr;
+  if (torch.exchange && !torch.exchange->allocate(&like, &owned, nullptr, [](void*, const char*, const char*) {}))
+    return {static_cast<char*>(owned->view.data) + owned->view.byte_offset, owned, [](void* owner) {
+              static_cast<dlpack::Owned*>(owner)->release(static_cast<dlpack::Owned*>(owner));
+            }};
+  // Slower, but older torch has nothing else, and it raises torch's own out-of-memory error.
+  py::object buffer = torch.allocate(bytes, device);
+  Tensor tensor;
+  read_tensor(buffer, tensor);
+  return {tensor.data, buffer.release().ptr(), [](void* owner) { Py_DECREF(static_cast<PyObject*>(owner)); }};
+}
+
 void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, py::object allocate,
             py::object current_stream, py::object threads) {
   torch = {tensor_type.release(), to_dlpack.release(), allocate.release(), current_stream.release(),
            threads.release()};
   if (PyCapsule_IsValid(exchange.ptr(), "dlpack_exchange_api")) {
     const auto* api = exchange.cast<py::capsule>().get_pointer<dlpack::ExchangeApi>();
-    if (api->major == 1 && api->view) torch.exchange = api;
+    if (api->major == 1 && api->view && api->allocate) torch.exchange = api;
   }
-  host.allocate = [](int64_t bytes, int device, void** owner) {
-    py::object buffer = torch.allocate(bytes, device);
-    Tensor tensor;
-    read_tensor(buffer, tensor);
-    *owner = buffer.release().ptr();
-    return tensor.data;
-  };
-  host.release = [](void* owner) { Py_XDECREF(static_cast<PyObject*>(owner)); };
+  host.allocate = allocate_scratch;
   host.current_stream = [](int device) {
     return reinterpret_cast<void*>(torch.current_stream(device).cast<uintptr_t>());
   };

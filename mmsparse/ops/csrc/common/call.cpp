@@ -81,7 +81,7 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), device_(lead.device) {
 }
 
 Call::~Call() {
-  for (void* owner : owners_) host.release(owner);
+  for (const Host::Loan& loan : loans_) loan.release(loan.owner);
 #ifdef MMS_WITH_CUDA
   if (on_cuda() && previous_device_ != device_) cuda::restore_device(previous_device_);
 #endif

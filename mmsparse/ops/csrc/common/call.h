@@ -11,8 +11,11 @@ namespace mmsparse {
 
 // Services of the Python side, filled in by bind.cpp.
 struct Host {
-  void* (*allocate)(int64_t bytes, int device, void** owner);
-  void (*release)(void* owner);
+  struct Loan {
+    void *data, *owner;
+    void (*release)(void* owner);
+  };
+  Loan (*allocate)(int64_t bytes, int device);
   void* (*current_stream)(int device);
   int (*threads)();
   void* (*unlock)();
@@ -56,8 +59,7 @@ class Call {
   // Uninitialised memory from torch's allocator, good until the call ends.
   template <class T = char>
   T* scratch(int64_t count) {
-    owners_.emplace_back();
-    return static_cast<T*>(host.allocate(count * int64_t(sizeof(T)), device_, &owners_.back()));
+    return static_cast<T*>(loans_.emplace_back(host.allocate(count * int64_t(sizeof(T)), device_)).data);
   }
 
   template <class Launch>
@@ -75,7 +77,7 @@ class Call {
   int device_;
   int previous_device_ = -1;
   Context context_;
-  std::vector<void*> owners_;
+  std::vector<Host::Loan> loans_;
 };
 
 }  // namespace mmsparse

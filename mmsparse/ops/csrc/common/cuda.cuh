@@ -52,13 +52,41 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   __device__ __forceinline__ const T& operator[](int i) const { return values[i]; }
 };
 
+// Packs move as integer words: left to itself, the compiler splits 16-bit packs into single values.
+template <int kBytes>
+using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, uint2,
+                                std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
-  return *reinterpret_cast<const Pack<T, N>*>(from);
+  using W = Word<sizeof(T) * N>;
+  W words[sizeof(T) * N / sizeof(W)];
+  MMS_UNROLL
+  for (int i = 0; i < sizeof words / sizeof(W); ++i) words[i] = reinterpret_cast<const W*>(from)[i];
+  Pack<T, N> pack;
+  memcpy(&pack, words, sizeof pack);
+  return pack;
 }
+
+__device__ __forceinline__ void store_word(uint4* to, uint4 word) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+}
+__device__ __forceinline__ void store_word(uint2* to, uint2 word) {
+  asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(word.x), "r"(word.y));
+}
+template <class W>
+__device__ __forceinline__ void store_word(W* to, W word) {
+  *to = word;
+}
+
+// `to` is in global memory, and is not read again by the kernel.
 template <int N, class T>
 __device__ __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  using W = Word<sizeof(T) * N>;
+  W words[sizeof(T) * N / sizeof(W)];
+  memcpy(words, &pack, sizeof pack);
+  MMS_UNROLL
+  for (int i = 0; i < sizeof words / sizeof(W); ++i) store_word(reinterpret_cast<W*>(to) + i, words[i]);
 }
 
 // Calls body(T(), width) with a compile-time width: 16 bytes of T where rows of `channels` values

@@ -1,4 +1,4 @@
-// The parts of the DLPack 1.x ABI that are needed to look at a tensor.
+// The parts of the DLPack 1.x ABI that are needed to look at a tensor and to borrow memory.
 #pragma once
 
 #include <cstdint>
@@ -18,9 +18,19 @@ struct View {
   uint64_t byte_offset;
 };
 
+struct Owned {
+  uint32_t major, minor;
+  void* manager;
+  void (*release)(Owned* self);
+  uint64_t flags;
+  View view;
+};
+
 struct ExchangeApi {
   uint32_t major, minor;
-  void *older, *allocate, *export_owned, *import_owned;
+  void* older;
+  int (*allocate)(View* like, Owned** out, void* context, void (*report)(void* context, const char* kind, const char* message));
+  void *export_owned, *import_owned;
   int (*view)(void* object, View* out);
 };
 

@@ -67,12 +67,19 @@ __global__ void add_partials_kernel(const PairGemm gemm) {
   if (input + 1 < result.inputs) store_as(result.data, result.dtype, place + 1, second);
 }
 
+template <class T>
+__global__ void trim_rows_kernel(const Matrix from, const Matrix to) {
+  const int64_t cell = item_index(), row = cell / to.channels;
+  if (row < to.rows) static_cast<T*>(to.data)[cell] = static_cast<const T*>(from.data)[cell + row * (from.channels - to.channels)];
+}
+
 int whole_segments(int channels, DType dtype) { return int(round_up(channels, 16 / size_of(dtype))); }
 
 // `matrix` as whole, aligned segments of `dtype`: itself, or a copy. Without a workspace, this
 // only reserves room for the copy. So do the functions below.
-Matrix segmented(const Context& context, const Matrix& matrix, DType stored, DType dtype, Carver& carver) {
-  Matrix copy{nullptr, matrix.rows, whole_segments(matrix.channels, dtype)};
+Matrix segmented(const Context& context, const Matrix& matrix, DType stored, DType dtype, Carver& carver,
+                 int channel_multiple = 1) {
+  Matrix copy{nullptr, matrix.rows, whole_segments(round_up(matrix.channels, channel_multiple), dtype)};
   if (stored == dtype && copy.channels == matrix.channels && uintptr_t(matrix.data) % 16 == 0) return matrix;
   const int64_t bytes = int64_t(copy.rows) * copy.channels * size_of(dtype);
   copy.data = carver.take(bytes);
@@ -103,6 +110,13 @@ Weight staged_weight(const Context& context, const ConvJob& job, Carver& carver)
 ConvJob staged(const Context& context, ConvJob job, Carver& carver) {
   job.weight = staged_weight(context, job, carver);
   job.features = segmented(context, job.features, job.dtype, job.dtype, carver);
+  Matrix& out = job.out;
+  if (job.residual)
+    job.residual = segmented(context, {const_cast<void*>(job.residual), out.rows, out.channels}, job.dtype, job.dtype, carver, kOutputMultiple).data;
+  if (out.channels % kOutputMultiple || uintptr_t(out.data) % 16) {
+    out.channels = int(round_up(out.channels, kOutputMultiple));
+    out.data = carver.take(int64_t(out.rows) * out.channels * size_of(job.dtype));
+  }
   return job;
 }
 
@@ -127,10 +141,15 @@ int64_t conv_workspace_bytes(const Context& context, const ConvJob& job) {
 
 void conv(const Context& context, const ConvJob& job, char* workspace) {
   Carver carver{workspace};
+  const ConvJob ready = staged(context, job, carver);
 #ifdef MMS_WITH_WGMMA
-  if (uses_wgmma(context, job.dtype)) return implicit_gemm_wgmma(context, staged(context, job, carver));
+  if (uses_wgmma(context, job.dtype)) implicit_gemm_wgmma(context, ready);
 #endif
-  implicit_gemm_mma(context, staged(context, job, carver));
+  if (!uses_wgmma(context, job.dtype)) implicit_gemm_mma(context, ready);
+  if (ready.out.data == job.out.data) return;
+  dispatch_floating(job.dtype, [&](auto zero) {
+    launch_items(context, trim_rows_kernel<decltype(zero)>, int64_t(job.out.rows) * job.out.channels, ready.out, job.out);
+  });
 }
 
 int64_t weight_grad_workspace_bytes(const Context& context, const WeightGradJob& job) {

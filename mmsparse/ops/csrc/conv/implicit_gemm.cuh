@@ -12,6 +12,9 @@
 namespace mmsparse::cuda {
 
 // Features and weight must be of the job's type, with rows of whole, aligned 16-byte segments.
+// The output and the residual must be aligned, with a multiple of kOutputMultiple channels; those
+// past the weight's get arbitrary values.
+constexpr int kOutputMultiple = 8;
 void implicit_gemm_mma(const Context& context, const ConvJob& job);
 void implicit_gemm_wgmma(const Context& context, const ConvJob& job);
 
@@ -24,7 +27,12 @@ struct GemmTile {
   using Sum = Accumulator<T>;
   static constexpr int kSlices = kSlices_, kColumns = kColumns_, kStages = kStages_, kWarpRows = kWarpRows_;
   static constexpr int kRows = kSlices * kSliceRows, kWarps = kRows / kWarpRows, kThreads = kWarps * 32;
+  static constexpr int kSliceWarps = kWarps / kSlices, kSliceThreads = kSliceWarps * 32;
   static constexpr int kStageBytes = (kRows + kColumns) * 128;
+  static constexpr bool kSkips = kSlices > 1;
+  // A thread gathers this many consecutive places, whose sources it reads as vectors. In the stage
+  // they lie kRowStep rows apart, so that they share a swizzle.
+  static constexpr int kRowStep = kSliceThreads / 8, kThreadRows = kSliceRows / kRowStep;
   // In the tensor cores' layout, a thread holds two adjacent columns of every eight. The weight's
   // rows are staged in an order that makes this many of a thread's columns adjacent channels.
   static constexpr int kRun = kColumns == 16 ? 4 : 8;
@@ -32,17 +40,30 @@ struct GemmTile {
   struct Shared {
     char stages[kStages * kStageBytes];
     Sum scale[kColumns], shift[kColumns];
-    int sources[kRows][kGroupOffsets];
-    int rows[kRows];
+    int sources[kGroupOffsets][kRows + 4];  // by place; padded against bank conflicts
+    int rows[kRows];                        // by place; -1 past the end
     uint32_t warp_masks[kWarps];
   };
 
   Sum sums[kWarpRows / 16][kColumns / 2] = {};
 
-  static __device__ __forceinline__ int channel_of(int column) {
-    const int within = column % (4 * kRun);
+  static __device__ __forceinline__ int place_of(uint32_t row) {
+    return row - row % kSliceRows + row % kRowStep * kThreadRows + row % kSliceRows / kRowStep;
+  }
+  // Only moves bits, so it may be applied to the parts of a column number separately.
+  static __device__ __forceinline__ constexpr uint32_t channel_of(uint32_t column) {
+    const uint32_t within = column % (4 * kRun);
     return column - within + within % 8 / 2 * kRun + within / 8 * 2 + within % 2;
   }
+};
+
+// What the host works out for every block.
+struct GemmPlan {
+  uint32_t column_tiles;
+  uint32_t row_bytes, row_segments, weight_pitch;
+  uint32_t chunk_offsets, chunk_segments;  // a chunk is this many whole offsets, and segments more
+  uint32_t reciprocal;                     // 256 / row_segments, rounded up
+  bool affine, fence;
 };
 
 // The position of set bit number `n` of `mask`.
@@ -54,169 +75,167 @@ __device__ __forceinline__ int nth_set_bit(uint32_t mask, int n) {
   return position;
 }
 
+// Stages the sources of this warp's places, a lane for each offset. Returns the offsets in use.
+template <class Core>
+__device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared, const ConvJob& job, int own_row,
+                                                  int first_offset) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const bool has_offset = lane < min(kGroupOffsets, job.table.volume - first_offset);
+  const char* column = reinterpret_cast<const char*>(job.table.cells + first_offset + (has_offset ? lane : 0));
+  uint32_t sources[Core::kWarpRows], least = ~0u;
+  MMS_UNROLL
+  for (int r = 0; r < Core::kWarpRows; ++r) {
+    const char* cell = row_address(column, __shfl_sync(kAllLanes, own_row, r), job.table.volume * sizeof(int));
+    sources[r] = __ldg(reinterpret_cast<const uint32_t*>(cell));
+  }
+  MMS_UNROLL
+  for (int r = 0; r < Core::kWarpRows; r += 4) {
+    least = min(min(least, min(sources[r], sources[r + 1])), min(sources[r + 2], sources[r + 3]));
+    if (has_offset)
+      *reinterpret_cast<uint4*>(&shared.sources[lane][warp * Core::kWarpRows + r]) = {sources[r], sources[r + 1], sources[r + 2], sources[r + 3]};
+  }
+  return __ballot_sync(kAllLanes, has_offset && least < job.features.rows);
+}
+
 template <class Core>
 __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shared& shared, const ConvJob& job,
-                                                 int own_row, int first_offset, int first_channel) {
-  constexpr int kSliceWarps = kSliceRows / Core::kWarpRows, kSliceThreads = kSliceWarps * 32;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, volume = job.table.volume;
-
-  int sources[Core::kWarpRows];
-  MMS_UNROLL
-  for (int r = 0; r < Core::kWarpRows; ++r) {
-    const int row = __shfl_sync(kAllLanes, own_row, r);
-    const bool inside = row >= 0 && lane < kGroupOffsets && first_offset + lane < volume;
-    sources[r] = inside ? __ldg(job.table.cells + (row * volume + first_offset + lane)) : -1;
-  }
-  bool used = false;
-  MMS_UNROLL
-  for (int r = 0; r < Core::kWarpRows; ++r) {
-    const bool present = in_range(sources[r], job.features.rows);
-    if (lane < kGroupOffsets) shared.sources[warp * Core::kWarpRows + r][lane] = present ? sources[r] : -1;
-    used |= present;
-  }
-  const uint32_t warp_mask = __ballot_sync(kAllLanes, used);
+                                                 const GemmPlan& plan, int own_row, int first_offset, int first_channel) {
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = warp / Core::kSliceWarps;
+  const uint32_t warp_mask = stage_sources<Core>(shared, job, own_row, first_offset);
   if (lane == 0) shared.warp_masks[warp] = warp_mask;
   __syncthreads();
-  const uint32_t lane_mask = lane < Core::kWarps ? shared.warp_masks[lane] : 0;
-  uint32_t slice_mask = lane_mask;
+  uint32_t tile_mask = 0, slice_mask = 0;
   MMS_UNROLL
-  for (int width = 1; width < kSliceWarps; width *= 2) slice_mask |= __shfl_xor_sync(kAllLanes, slice_mask, width);
-  uint32_t tile_mask = 0;
-  MMS_UNROLL
-  for (int slice = 0; slice < Core::kSlices; ++slice)
-    tile_mask |= __shfl_sync(kAllLanes, slice_mask, slice * kSliceWarps);
-  slice_mask = __shfl_sync(kAllLanes, slice_mask, warp);
-
-  const int active = __popc(tile_mask), lane_offset = nth_set_bit(tile_mask, lane);
-  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T), row_segments = row_bytes / 16;
-  // Each thread copies the same segment of every chunk: segment `within` of active offset `nth`.
-  const int segment = threadIdx.x % 8, nth_step = 8 / row_segments, within_step = 8 % row_segments;
-  int nth = segment / row_segments, within = segment % row_segments;
-  const int first_row = threadIdx.x / kSliceThreads * kSliceRows + threadIdx.x % kSliceThreads / 8;
-  const uint32_t weight_pitch = volume * row_bytes;
-  const char* weight = static_cast<const char*>(job.weight.data) + int64_t(first_channel) * weight_pitch +
-                       first_offset * row_bytes;
-  const int channels = job.out.channels - first_channel;
-
-  run_pipeline(core, shared.stages, (active * row_segments + 7) / 8, [&](int, char* stage) {
-    const bool inside = nth < active;
-    const int k = __shfl_sync(kAllLanes, lane_offset, inside ? nth : 0);
-    const bool needed = Core::kSlices == 1 || __any_sync(kAllLanes, inside && (slice_mask >> k & 1));
-    if (needed) {
-      const char* from = static_cast<const char*>(job.features.data) + within * 16;
-      char* to = stage + swizzled(first_row, segment);
-      MMS_UNROLL
-      for (int r = 0; r < kSliceRows; r += kSliceThreads / 8) {
-        const int source = shared.sources[first_row + r][k];
-        copy_segment(to + r * 128, from + uint64_t(uint32_t(max(source, 0))) * row_bytes, inside && source >= 0);
-      }
-    }
-    const char* from = weight + (k * row_bytes + within * 16);
-    char* to = stage + Core::kRows * 128 + swizzled(threadIdx.x / 8, segment);
+  for (int other = 0; other < Core::kSlices; ++other) {
+    const auto masks = load_pack<Core::kSliceWarps>(shared.warp_masks + other * Core::kSliceWarps);
+    uint32_t mask = 0;
     MMS_UNROLL
-    for (int c = 0; c < Core::kColumns; c += Core::kThreads / 8) {
-      const int column = c + threadIdx.x / 8, channel = Core::channel_of(column);
-      // Columns past the last channel may hold anything: their sums are dropped.
-      if ((c + Core::kThreads / 8 <= Core::kColumns || column < Core::kColumns) && channel < channels)
-        copy_segment(to + c * 128, from + uint32_t(channel) * weight_pitch, inside);
+    for (int i = 0; i < Core::kSliceWarps; ++i) mask |= masks[i];
+    tile_mask |= mask;
+    if (other == slice) slice_mask = mask;
+  }
+  const uint32_t active = __popc(tile_mask), lane_offset = lane < active ? nth_set_bit(tile_mask, lane) : 0;
+
+  // Each thread copies the same segment of every chunk: segment `within` of active offset `nth`.
+  const uint32_t segment = threadIdx.x % 8, group = threadIdx.x % Core::kSliceThreads / 8;
+  uint32_t nth = segment * plan.reciprocal >> 8, within = segment - nth * plan.row_segments;
+  const uint32_t stages = shared_address(shared.stages);
+  const uint32_t own_places = opaque(slice * kSliceRows + group * Core::kThreadRows);
+  const uint32_t rows_to = opaque(stages + swizzled(slice * kSliceRows + group, segment));
+  // The weight is copied by a power of two of threads, so that channel_of() splits.
+  constexpr int kColumnStep = std::min({Core::kThreads == 384 ? 32 : Core::kThreads / 8, Core::kColumns, Core::kColumns % 64 ? 32 : 64});
+  const uint32_t own_channel = first_channel + Core::channel_of(threadIdx.x / 8);
+  const int channels_left = opaque(threadIdx.x / 8 < kColumnStep ? job.weight.outputs - int(own_channel) : 0);
+  const uint32_t weight_to = opaque(stages + Core::kRows * 128 + swizzled(threadIdx.x / 8, segment));
+  const char* weight = opaque(row_address(static_cast<const char*>(job.weight.data) + first_offset * plan.row_bytes,
+                                          own_channel, plan.weight_pitch));
+
+  run_pipeline(core, (active * plan.row_segments + 7) / 8, plan.fence, [&](int, int stage) {
+    const bool inside = nth < active;
+    const uint32_t k = __shfl_sync(kAllLanes, lane_offset, nth);
+    const bool needed = !Core::kSkips || __any_sync(kAllLanes, inside && (slice_mask >> k & 1));
+    if (needed) {
+      const auto sources = load_pack<Core::kThreadRows>(shared.sources[k] + own_places);
+      const char* from = row_address(static_cast<const char*>(job.features.data), within, 16);
+      const int rows = inside ? job.features.rows : 0;
+      MMS_UNROLL
+      for (int r = 0; r < Core::kThreadRows; ++r)
+        copy_segment(rows_to + stage + r * Core::kRowStep * 128, row_address(from, sources[r], plan.row_bytes), in_range(sources[r], rows));
     }
-    nth += nth_step, within += within_step;
-    if (within >= row_segments) ++nth, within -= row_segments;
+    const char* from = row_address(weight, k * plan.row_segments + within, 16);
+    MMS_UNROLL
+    for (int column = 0; column < Core::kColumns; column += kColumnStep)
+      if (int(Core::channel_of(column)) < channels_left)
+        copy_segment(weight_to + stage + column * 128, row_address(from, Core::channel_of(column), plan.weight_pitch), inside);
+    nth += plan.chunk_offsets, within += plan.chunk_segments;
+    if (within >= plan.row_segments) ++nth, within -= plan.row_segments;
     return needed;
   });
 }
 
-template <class Core>
+template <bool kEpilogue, class Core>
 __device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared, const ConvJob& job,
-                                           int first_channel, bool packed) {
+                                           bool affine, int first_channel) {
   using T = typename Core::T;
   using Sum = typename Core::Sum;
-  constexpr int kRun = Core::kRun;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, channels = job.out.channels - first_channel;
-  const bool affine = !job.affine.empty();
+  constexpr int kRun = Core::kRun, kRuns = Core::kColumns / (4 * kRun), kRunsAtOnce = kRuns % 2 ? 1 : 2;
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, own_channel = lane % 4 * kRun;
+  const int channels_left = job.out.channels - first_channel - own_channel;
   MMS_UNROLL
   for (int eighth = 0; eighth < Core::kWarpRows / 8; ++eighth) {
-    const int row = shared.rows[warp * Core::kWarpRows + eighth * 8 + lane / 4];
+    const int row = shared.rows[Core::place_of(warp * Core::kWarpRows + eighth * 8 + lane / 4)];
     if (row < 0) continue;
-    const int64_t start = int64_t(row) * job.out.channels + first_channel;
-    T* out = static_cast<T*>(job.out.data) + start;
-    const T* residual = static_cast<const T*>(job.residual) + start;
-    Pack<T, kRun> added[Core::kColumns / (4 * kRun)] = {};
-    if (job.residual && packed) {  // ahead of the stores, which might alias them
-      MMS_UNROLL
-      for (int run = 0; run < Core::kColumns / (4 * kRun); ++run)
-        if ((run * 4 + lane % 4) * kRun < channels) added[run] = load_pack<kRun>(residual + (run * 4 + lane % 4) * kRun);
-    }
+    const int64_t start = int64_t(row) * job.out.channels + (first_channel + own_channel);
+    Pack<T, kRun> added[kRunsAtOnce] = {};
     MMS_UNROLL
-    for (int run = 0; run < Core::kColumns / (4 * kRun); ++run) {
-      const int channel = (run * 4 + lane % 4) * kRun;
-      if (channel >= channels) continue;
+    for (int run = 0; run < kRuns; ++run) {
+      if (kEpilogue && job.residual && run % kRunsAtOnce == 0) {  // ahead of the stores, which might alias them
+        MMS_UNROLL
+        for (int i = 0; i < kRunsAtOnce; ++i)
+          if ((run + i) * 4 * kRun < channels_left) added[i] = load_pack<kRun>(static_cast<const T*>(job.residual) + start + (run + i) * 4 * kRun);
+      }
       Sum values[kRun];
       MMS_UNROLL
       for (int i = 0; i < kRun; ++i) values[i] = core.sums[eighth / 2][(run * kRun / 2 + i / 2) * 4 + eighth % 2 * 2 + i % 2];
-      if (affine) {
-        const auto scale = load_pack<kRun>(shared.scale + channel), shift = load_pack<kRun>(shared.shift + channel);
+      if (kEpilogue && affine) {
+        const auto scale = load_pack<kRun>(shared.scale + own_channel + run * 4 * kRun);
+        const auto shift = load_pack<kRun>(shared.shift + own_channel + run * 4 * kRun);
         MMS_UNROLL
         for (int i = 0; i < kRun; ++i) values[i] = values[i] * scale[i] + shift[i];
       }
-      if (job.residual) {
-        MMS_UNROLL
-        for (int i = 0; i < kRun; ++i)
-          values[i] += packed ? Sum(added[run][i]) : channel + i < channels ? Sum(residual[channel + i]) : Sum(0);
-      }
       Pack<T, kRun> result;
       MMS_UNROLL
-      for (int i = 0; i < kRun; ++i) result[i] = T(job.relu && values[i] < 0 ? Sum(0) : values[i]);
-      if (packed) {
-        store_pack(out + channel, result);
-      } else {
-        MMS_UNROLL
-        for (int i = 0; i < kRun; ++i)
-          if (channel + i < channels) out[channel + i] = result[i];
+      for (int i = 0; i < kRun; ++i) {
+        const Sum value = kEpilogue ? values[i] + Sum(added[run % kRunsAtOnce][i]) : values[i];
+        result[i] = T(kEpilogue && job.relu && value < 0 ? Sum(0) : value);
       }
+      if (run * 4 * kRun < channels_left) store_pack(static_cast<T*>(job.out.data) + start + run * 4 * kRun, result);
     }
   }
 }
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
-    implicit_gemm_kernel(const __grid_constant__ ConvJob job, int column_tiles, bool packed) {
+    implicit_gemm_kernel(const __grid_constant__ ConvJob job, const __grid_constant__ GemmPlan plan) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Core::Shared*>(shared_bytes);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, live = job.rows.live();
+  const int row_tile = plan.column_tiles == 1 ? blockIdx.x : blockIdx.x / plan.column_tiles;
+  const int first_channel = (blockIdx.x - row_tile * plan.column_tiles) * Core::kColumns;
   // Sorted rows end with the heaviest tiles, which should start first.
-  const int tile = (live + Core::kRows - 1) / Core::kRows - 1 - int(blockIdx.x / column_tiles);
+  const int tile = int((live + Core::kRows - 1u) / Core::kRows) - 1 - row_tile;
   if (tile < 0) return;
-  const int first_channel = blockIdx.x % column_tiles * Core::kColumns;
 
-  const int place = tile * Core::kRows + warp * Core::kWarpRows + lane;
-  int row = -1;
-  if (lane < Core::kWarpRows) {
-    if (place < live) row = job.order ? __ldg(job.order + place) : place;
-    if (!in_range(row, live)) row = -1;
-    shared.rows[warp * Core::kWarpRows + lane] = row;
-  }
-  if (!job.affine.empty())
-    for (int c = threadIdx.x; c < min(Core::kColumns, job.out.channels - first_channel); c += Core::kThreads)
+  // Places past the end repeat the last row, and are not written.
+  const int own_place = warp * Core::kWarpRows + lane % Core::kWarpRows, place = tile * Core::kRows + own_place;
+  int row = min(place, live - 1);
+  if (job.order) row = __ldg(job.order + row);
+  if (plan.affine)
+    for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel); c += Core::kThreads)
       job.affine.fold([&](auto& vector, auto otherwise) { return read_channel(vector, first_channel + c, otherwise); },
                       shared.scale[c], shared.shift[c]);
+  if (lane < Core::kWarpRows) shared.rows[own_place] = place < live && in_range(row, live) ? row : -1;
+  if (!in_range(row, live)) row = 0;
 
-  Core core;
+  Core core(shared.stages);
 #pragma unroll 1
   for (int first_offset = 0; first_offset < job.table.volume; first_offset += kGroupOffsets) {
     if (first_offset) __syncthreads();
-    sum_offset_group(core, shared, job, row, first_offset, first_channel);
+    sum_offset_group(core, shared, job, plan, row, first_offset, first_channel);
   }
-  write_tile(core, shared, job, first_channel, packed);
+  if (plan.affine || job.residual || job.relu)
+    write_tile<true>(core, shared, job, plan.affine, first_channel);
+  else
+    write_tile<false>(core, shared, job, false, first_channel);
 }
 
 template <class Core>
 void launch_implicit_gemm(const Context& context, const ConvJob& job) {
-  const int column_tiles = int(ceil_div(job.out.channels, Core::kColumns));
-  const bool packed = job.out.channels % 8 == 0 && (uintptr_t(job.out.data) | uintptr_t(job.residual)) % 16 == 0;
-  launch_with_shared<implicit_gemm_kernel<Core>>(context, ceil_div(job.table.rows, Core::kRows) * column_tiles,
-                                                 Core::kThreads, sizeof(typename Core::Shared), job,
-                                                 column_tiles, packed);
+  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T), segments = row_bytes / 16;
+  const GemmPlan plan{uint32_t(ceil_div(job.out.channels, Core::kColumns)), row_bytes, segments, job.table.volume * row_bytes,
+                      8 / segments, 8 % segments, uint32_t(ceil_div(256, segments)), !job.affine.empty(), !getenv("MMS_NOFENCE")};
+  launch_with_shared<implicit_gemm_kernel<Core>>(context, ceil_div(job.table.rows, Core::kRows) * plan.column_tiles,
+                                                 Core::kThreads, sizeof(typename Core::Shared), job, plan);
 }
 
 }  // namespace mmsparse::cuda

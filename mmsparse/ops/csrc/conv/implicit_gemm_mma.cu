@@ -10,7 +10,12 @@ struct MmaCore : GemmTile<T, 2, kColumns, kStages, 32>, SyncCore {
   using Tile::sums;
   static constexpr int kBlocks = 1;
 
-  __device__ __forceinline__ void multiply(const char* stage) {
+  const char* stages;
+
+  __device__ explicit MmaCore(const char* stages) : stages(stages) {}
+
+  __device__ __forceinline__ void multiply(int stage_offset) {
+    const char* stage = stages + stage_offset;
     const char *rows = stage + threadIdx.x / 32 * 32 * 128, *weight = stage + Tile::kRows * 128;
     if constexpr (kHasTensorCores<T>)
       on_tensor_cores(rows, weight, threadIdx.x % 32);

@@ -14,14 +14,17 @@ struct WgmmaCore : GemmTile<T, kSlices, kColumns, kStages, 16>, AsyncCore<kInFli
   static constexpr int kBlocks = std::max<int>(1, std::min<int>((228 << 10) / (sizeof(typename Tile::Shared) + 1024),
                                                                 65536 / (Tile::kThreads * (kColumns / 2 + 48))));
 
-  __device__ __forceinline__ void multiply(const char* stage, bool needed) {
-    if (!needed) return;
-    const uint64_t rows = matrix_descriptor(stage + threadIdx.x / 128 * kSliceRows * 128);
-    const uint64_t weight = matrix_descriptor(stage + Tile::kRows * 128);
+  const uint32_t rows, weight;
+
+  __device__ explicit WgmmaCore(const char* stages)
+      : rows(matrix_descriptor(stages + threadIdx.x / 128 * kSliceRows * 128)),
+        weight(matrix_descriptor(stages + Tile::kRows * 128)) {}
+
+  __device__ __forceinline__ void multiply(uint32_t stage) {
     this->begin_products();
     MMS_UNROLL
     for (int segment = 0; segment < 8; segment += 2)
-      wgmma<T, kColumns, false>(this->sums[0], rows + segment, weight + segment);
+      wgmma<T, kColumns, false>(this->sums[0], rows + stage / 16 + segment, weight + stage / 16 + segment);
     this->commit_products();
   }
 };

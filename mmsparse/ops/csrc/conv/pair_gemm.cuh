@@ -80,34 +80,52 @@ __device__ __forceinline__ void plan_splits(const PairGemm& gemm, PairGemmShared
   }
 }
 
-// Copies kChannels channels of the rows that `row_of` names, for one chunk.
-template <class Core, int kChannels, class RowOf, class PlaceOf>
-__device__ __forceinline__ void gather_chunk(const Matrix& matrix, int first_channel, RowOf row_of, PlaceOf place_of) {
-  using T = typename Core::T;
-  constexpr int kValues = 16 / sizeof(T), kSegments = kChannels / kValues;
-  // Threads keep their segment from row to row, so a row's share of them is a power of two.
-  constexpr int kRowThreads = kSegments % 8 == 0 && (kSegments & (kSegments - 1)) ? 8 : kSegments;
-  constexpr int kStep = Core::kThreads / kRowThreads;
-  const uint32_t row_bytes = matrix.channels * sizeof(T);
-  const int first_segment = threadIdx.x % kRowThreads;
-  const char* from = static_cast<const char*>(matrix.data) + (first_channel * sizeof(T) + first_segment * 16);
-  MMS_UNROLL
-  for (int p = 0; p < Core::kPairs; p += kStep) {
-    const int pair = p + threadIdx.x / kRowThreads;
-    if (Core::kPairs % kStep && pair >= Core::kPairs) break;
-    const int row = row_of(pair);
-    const bool present = in_range(row, matrix.rows);
-    MMS_UNROLL
-    for (int s = 0; s < kSegments; s += kRowThreads)
-      // Channels past the last may hold anything: their sums are dropped.
-      if (first_channel + (first_segment + s) * kValues < matrix.channels)
-        copy_segment(place_of(pair, first_segment + s), from + uint64_t(uint32_t(present ? row : 0)) * row_bytes + s * 16, present);
+// A thread's share in copying kChannels channels of one side of a chunk's pairs. It takes every
+// kPairStep-th pair and every eighth segment, so that its places in a stage are constants apart.
+template <class Core, int kChannels, bool kGrad>
+struct Gatherer {
+  static constexpr int kValues = 16 / sizeof(typename Core::T), kSegments = kChannels / kValues;
+  static constexpr int kRowThreads = std::min(kSegments, 8), kPairStep = Core::kThreads / kRowThreads;
+  static constexpr int kOwnPairs = (Core::kPairs + kPairStep - 1) / kPairStep;
+  static_assert(Core::kPairs % kPairStep == 0 || kOwnPairs == 1);
+  const Matrix& matrix;
+  const char* from;
+  uint32_t to, own_index;
+  int channels_left;
+
+  static __device__ __forceinline__ int place(int pair, int segment) {
+    return kGrad ? Core::grad_place(pair, segment) : Core::feature_place(pair, segment);
   }
-}
+
+  __device__ Gatherer(const Matrix& matrix, int first_channel, int side, const char* stages) : matrix(matrix) {
+    const int pair = threadIdx.x / kRowThreads, segment = threadIdx.x % kRowThreads, channel = first_channel + segment * kValues;
+    from = opaque(static_cast<const char*>(matrix.data) + channel * sizeof(typename Core::T));
+    to = opaque(shared_address(stages) + place(pair, segment));
+    own_index = opaque(2 * (pair % Core::kPairs) + side);
+    channels_left = opaque(pair < Core::kPairs ? matrix.channels - channel : 0);
+  }
+
+  __device__ __forceinline__ void read(const int2* pairs, int (&rows)[kOwnPairs]) const {
+    MMS_UNROLL
+    for (int i = 0; i < kOwnPairs; ++i) rows[i] = reinterpret_cast<const int*>(pairs + i * kPairStep)[own_index];
+  }
+
+  // Channels past the last may hold anything: their sums are dropped.
+  __device__ __forceinline__ void copy(const int (&rows)[kOwnPairs], int stage) const {
+    MMS_UNROLL
+    for (int i = 0; i < kOwnPairs; ++i) {
+      const char* row = row_address(from, rows[i], matrix.channels * sizeof(typename Core::T));
+      MMS_UNROLL
+      for (int segment = 0; segment < kSegments; segment += kRowThreads)
+        if (segment * kValues < channels_left)
+          copy_segment(to + stage + place(i * kPairStep, segment) - place(0, 0), row + segment * 16, in_range(rows[i], matrix.rows));
+    }
+  }
+};
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
-    pair_gemm_kernel(const __grid_constant__ PairGemm gemm, int input_tiles, int tiles) {
+    pair_gemm_kernel(const __grid_constant__ PairGemm gemm, int input_tiles, int tiles, bool fence) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<PairGemmShared<Core>*>(shared_bytes);
   const WeightGradJob& job = gemm.job;
@@ -123,7 +141,7 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   // Indices travel twice as far ahead as the rows that they name.
   constexpr int kIndexLead = 2 * kLookAhead<Core>;
   static_assert(kIndexLead <= kPairRing && Core::kPairs <= Core::kThreads);
-  const auto fetch_indices = [&](int chunk) {
+  const auto fetch_indices = [&](uint32_t chunk) {
     if (threadIdx.x >= Core::kPairs || chunk >= chunks) return;
     int2* to = &shared.pairs[chunk % kPairRing][threadIdx.x];
     if (chunk * step + int(threadIdx.x) < count)
@@ -137,13 +155,15 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   wait_copies<0>();
   __syncthreads();
 
-  Core core;
-  run_pipeline(core, shared.stages, chunks, [&](int chunk, char* stage) {
-    const int* indices = reinterpret_cast<const int*>(shared.pairs[chunk % kPairRing]);
-    gather_chunk<Core, Core::kOutputs>(job.grad, first_output, [&](int pair) { return indices[2 * pair + !job.swapped]; },
-                                       [&](int pair, int segment) { return stage + Core::grad_place(pair, segment); });
-    gather_chunk<Core, Core::kInputs>(job.features, first_input, [&](int pair) { return indices[2 * pair + job.swapped]; },
-                                      [&](int pair, int segment) { return stage + Core::feature_place(pair, segment); });
+  Core core(shared.stages);
+  const Gatherer<Core, Core::kOutputs, true> grad(job.grad, first_output, !job.swapped, shared.stages);
+  const Gatherer<Core, Core::kInputs, false> features(job.features, first_input, job.swapped, shared.stages);
+  run_pipeline(core, chunks, fence, [&](uint32_t chunk, int stage) {
+    int grad_rows[grad.kOwnPairs], feature_rows[features.kOwnPairs];
+    grad.read(shared.pairs[chunk % kPairRing], grad_rows);
+    features.read(shared.pairs[chunk % kPairRing], feature_rows);
+    grad.copy(grad_rows, stage);
+    features.copy(feature_rows, stage);
     fetch_indices(chunk + kLookAhead<Core>);
     return true;
   });
@@ -172,7 +192,7 @@ PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob&
             const int input_tiles = int(ceil_div(gemm.job.features.channels, Core::kInputs));
             const int tiles = int(ceil_div(gemm.job.grad.channels, Core::kOutputs)) * input_tiles;
             launch_with_shared<pair_gemm_kernel<Core>>(context, gemm.splits * tiles, Core::kThreads,
-                                                       sizeof(PairGemmShared<Core>), gemm, input_tiles, tiles);
+                                                       sizeof(PairGemmShared<Core>), gemm, input_tiles, tiles, !getenv("MMS_NOFENCE"));
           }};
 }
 

@@ -17,15 +17,20 @@ struct MmaCore : SyncCore {
   static constexpr int kPitch = kWidth + 8;  // in values; free of bank conflicts
   static constexpr int kStageBytes = 2 * kPairs * kPitch * sizeof(T);
 
+  static constexpr bool kSkips = false;
+
   Sum sums[kWarpWidth / 16][kWarpWidth / 2] = {};
+  const char* stages;
+
+  __device__ explicit MmaCore(const char* stages) : stages(stages) {}
 
   static __device__ __forceinline__ int grad_place(int pair, int segment) { return pair * kPitch * sizeof(T) + segment * 16; }
   static __device__ __forceinline__ int feature_place(int pair, int segment) { return grad_place(kPairs + pair, segment); }
   static __device__ __forceinline__ int first_output() { return kQuartered ? threadIdx.x / 64 * kWarpWidth : 0; }
   static __device__ __forceinline__ int first_input() { return kQuartered ? threadIdx.x / 32 % 2 * kWarpWidth : 0; }
 
-  __device__ __forceinline__ void multiply(const char* stage) {
-    const T* own = reinterpret_cast<const T*>(stage) + (kQuartered ? 0 : threadIdx.x / 32 * kWarpPairs * kPitch);
+  __device__ __forceinline__ void multiply(int stage) {
+    const T* own = reinterpret_cast<const T*>(stages + stage) + (kQuartered ? 0 : threadIdx.x / 32 * kWarpPairs * kPitch);
     const T *grad = own + first_output(), *features = own + kPairs * kPitch + first_input();
     if constexpr (kHasTensorCores<T>) {
       MMS_UNROLL

@@ -15,7 +15,10 @@ struct WgmmaCore : AsyncCore<kInFlight> {
   static constexpr int kBlocks = std::max(1, std::min((227 << 10) / (kStages * kStageBytes + kPairRing * kPairs * 8 + 1040),
                                                       65536 / (kThreads * (kInputs / 2 + 48))));
 
+  static constexpr bool kSkips = false;
+
   float sums[1][kInputs / 2] = {};
+  const uint32_t grad, features;
 
   static __device__ __forceinline__ int grad_place(int pair, int segment) {
     return segment / 8 * kPanelBytes + swizzled(pair, segment % 8);
@@ -24,13 +27,15 @@ struct WgmmaCore : AsyncCore<kInFlight> {
     return kOutputs / 64 * kPanelBytes + grad_place(pair, segment);
   }
 
-  __device__ __forceinline__ void multiply(const char* stage, bool) {
-    const uint64_t grad = matrix_descriptor(stage + threadIdx.x / 128 * kPanelBytes, kPanelBytes);
-    const uint64_t features = matrix_descriptor(stage + kOutputs / 64 * kPanelBytes, kPanelBytes);
+  __device__ explicit WgmmaCore(const char* stages)
+      : grad(matrix_descriptor(stages + threadIdx.x / 128 * kPanelBytes, kPanelBytes)),
+        features(matrix_descriptor(stages + kOutputs / 64 * kPanelBytes, kPanelBytes)) {}
+
+  __device__ __forceinline__ void multiply(uint32_t stage) {
     this->begin_products();
     MMS_UNROLL
     for (int pair = 0; pair < kPairs; pair += 16)
-      wgmma<T, kInputs, true>(sums[0], grad + pair * 128 / 16, features + pair * 128 / 16);
+      wgmma<T, kInputs, true>(sums[0], grad + stage / 16 + pair * 128 / 16, features + stage / 16 + pair * 128 / 16);
     this->commit_products();
   }
 

@@ -17,33 +17,37 @@ template <class Core>
 constexpr int kLookAhead = Core::kStages - 1 - Core::kInFlight;
 
 // fetch(chunk, stage) starts a chunk's copies, and says whether this warp needs to multiply it.
+// A stage is named by its offset in bytes.
 template <class Core, class Fetch>
-__device__ __forceinline__ void run_pipeline(Core& core, char* stages, int chunks, Fetch fetch) {
+__device__ __forceinline__ void run_pipeline(Core& core, int chunks, bool fence, Fetch fetch) {
   constexpr int kAhead = kLookAhead<Core>;
   static_assert(kAhead >= 1);
+  const auto next = [](int stage) { return stage == (Core::kStages - 1) * Core::kStageBytes ? 0 : stage + Core::kStageBytes; };
   uint32_t needed = 0;  // bit 0 is for the chunk being multiplied
-  MMS_UNROLL
+#pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) {
-    if (chunk < chunks) needed |= fetch(chunk, stages + chunk * Core::kStageBytes) << chunk;
+    if (chunk < chunks) needed |= fetch(chunk, chunk * Core::kStageBytes) << chunk;
     commit_copies();
   }
-  int reading = 0, writing = kAhead;
+  int reading = 0, writing = kAhead * Core::kStageBytes;
   if constexpr (Core::kAsync) Core::pin(core.sums[0]);
 #pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk, needed >>= 1) {
+  for (int chunk = kAhead; chunk < chunks + kAhead; ++chunk, needed >>= 1) {
+    const bool multiplies = !Core::kSkips || needed & 1;
     wait_copies<kAhead - 1>();
-    if constexpr (Core::kAsync) Core::publish_copies();
+    if constexpr (Core::kAsync) Core::publish_copies(fence);
     __syncthreads();
-    if constexpr (Core::kAsync) core.multiply(stages + reading * Core::kStageBytes, needed & 1);
-    if (chunk + kAhead < chunks) needed |= fetch(chunk + kAhead, stages + writing * Core::kStageBytes) << kAhead;
+    if (Core::kAsync && multiplies) core.multiply(reading);
+    if (chunk < chunks) needed |= fetch(chunk, writing) << kAhead;
     commit_copies();
-    if constexpr (Core::kAsync) {
-      needed & 1 ? Core::template wait_products<Core::kInFlight>() : Core::template wait_products<0>();
-    } else if (needed & 1) {
-      core.multiply(stages + reading * Core::kStageBytes);
+    if constexpr (!Core::kAsync) {
+      if (multiplies) core.multiply(reading);
+    } else if (Core::kInFlight && multiplies) {
+      Core::template wait_products<Core::kInFlight>();
+    } else {
+      Core::template wait_products<0>();
     }
-    reading = reading + 1 == Core::kStages ? 0 : reading + 1;
-    writing = writing + 1 == Core::kStages ? 0 : writing + 1;
+    reading = next(reading), writing = next(writing);
   }
   if constexpr (Core::kAsync) {
     Core::template wait_products<0>();

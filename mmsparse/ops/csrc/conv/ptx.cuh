@@ -19,14 +19,32 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // conflicts, and it is the layout that wgmma calls the 128-byte swizzle.
 __device__ __forceinline__ int swizzled(int row, int segment) { return row * 128 + (segment ^ row % 8) * 16; }
 
-// Copies 16 bytes to shared memory, or zeros if not `present`.
-__device__ __forceinline__ void copy_segment(char* to, const char* from, bool present) {
+// Hides where `value` came from. The main loops are bound by instruction issue, and the compiler
+// would otherwise compute their invariants again in every round, to save registers.
+template <class T>
+__device__ __forceinline__ T opaque(T value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % 32);
+}
+
+__device__ __forceinline__ const char* opaque(const char* pointer) {
+  return reinterpret_cast<const char*>(opaque(reinterpret_cast<unsigned long long>(pointer)));
+}
+
+// Copies 16 bytes to the shared address `to`, or zeros, without reading `from`, if not `present`.
+__device__ __forceinline__ void copy_segment(uint32_t to, const char* from, bool present) {
 #if MMS_AMPERE
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(present ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
 #else
-  *reinterpret_cast<int4*>(to) = present ? __ldg(reinterpret_cast<const int4*>(from)) : int4{};
+  const int4 bytes = present ? __ldg(reinterpret_cast<const int4*>(from)) : int4{};
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w));
 #endif
+}
+
+// from + row * pitch, in one instruction.
+__device__ __forceinline__ const char* row_address(const char* from, uint32_t row, uint32_t pitch) {
+  const char* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(from));
+  return address;
 }
 
 __device__ __forceinline__ void copy_pair(int2* to, const int2* from) {

@@ -5,11 +5,11 @@
 
 namespace mmsparse::cuda {
 
-// Groups of eight rows are 1024 bytes apart. `panel_bytes` separates panels of 64 columns, which
-// only transposed operands have.
-__device__ __forceinline__ uint64_t matrix_descriptor(const char* tile, int panel_bytes = 16) {
-  constexpr uint64_t kSwizzle128 = uint64_t(1) << 62, kRowGroupStride = uint64_t(1024 / 16) << 32;
-  return kSwizzle128 | kRowGroupStride | uint64_t(panel_bytes / 16) << 16 | (shared_address(tile) & 0x3ffff) / 16;
+// The low half of a matrix descriptor, to which offsets are added in units of 16 bytes.
+// `panel_bytes` separates panels of 64 columns, which only transposed operands have.
+__device__ __forceinline__ uint32_t matrix_descriptor(const char* tile, int panel_bytes = 16) {
+  // The shuffle shows the compiler that this is uniform, as the instruction needs it to be.
+  return __shfl_sync(kAllLanes, panel_bytes / 16 << 16 | (shared_address(tile) & 0x3ffff) / 16, 0);
 }
 
 #define MMS_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -43,7 +43,10 @@ __device__ __forceinline__ uint64_t matrix_descriptor(const char* tile, int pane
 // Starts d (64 x N) += a (64 x 16) @ b (16 x N). The summed axis runs along the rows in shared
 // memory, or across them if kTransposed.
 template <class T, int N, bool kTransposed>
-__device__ __forceinline__ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b) {
+__device__ __forceinline__ void wgmma(float (&d)[N / 2], uint32_t a_low, uint32_t b_low) {
+  // The 128-byte swizzle, with groups of eight rows 1024 bytes apart.
+  constexpr uint64_t kHigh = uint64_t(1) << 62 | uint64_t(1024 / 16) << 32;
+  const uint64_t a = kHigh | a_low, b = kHigh | b_low;
   static_assert(N == 16 || N == 32 || N == 64 || N == 96 || N == 128 || N == 192 || N == 256);
   MMS_WGMMA(16, 8, "%8, %9", "%10");
   MMS_WGMMA(32, 16, "%16, %17", "%18");
@@ -61,8 +64,8 @@ struct AsyncCore {
   static constexpr bool kAsync = true;
   static constexpr int kInFlight = kInFlight_;
 
-  static __device__ __forceinline__ void publish_copies() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  static __device__ __forceinline__ void publish_copies(bool fence) {
+    if (fence) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   static __device__ __forceinline__ void begin_products() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

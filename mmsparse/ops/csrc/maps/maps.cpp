@@ -46,12 +46,9 @@ void row_order(const Tensor& table, const Tensor& count, int segment_rows, const
   OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows, order.as<int>()};
   call.expect("order", order, DType::Int32, {job.table.rows});
   if (!job.table.rows) return;
-  const int64_t padded = round_up(job.table.rows, 64);
-  job.keys = call.scratch<uint32_t>(
-      3 * padded + MMS_IF_CUDA(call, cuda::sort_workspace_bytes(job.table.rows), 0) / 4);
-  job.sorted_keys = job.keys + padded;
-  job.row_ids = reinterpret_cast<int*>(job.keys + 2 * padded);
-  job.sort_workspace = job.keys + 3 * padded;
+  const int64_t items = 2 * int64_t(job.table.rows);
+  job.items = call.scratch<uint64_t>(items + call.context().multiprocessors * kOrderDigits / 2);
+  job.block_counts = reinterpret_cast<int*>(job.items + items);
   MMS_RUN_CUDA(call, row_order, job);
 }
 

@@ -27,14 +27,15 @@ struct PairLists {
 // Pairs are counted for each offset in each run of this many rows.
 constexpr int kPairRunRows = 256;
 
+constexpr int kOrderDigits = 256;
+
 struct OrderJob {
   Table table;
   Rows rows;
   int segment_rows;  // rows are sorted within segments this long, to keep gathers in the L2 cache
-  int* order;
-  uint32_t *keys, *sorted_keys;
-  int* row_ids;
-  void* sort_workspace;
+  int* order;        // places past the rows in use are left alone
+  uint64_t* items;   // scratch, (2, rows)
+  int* block_counts;  // scratch, (multiprocessors, kOrderDigits)
 };
 
 MMS_LAUNCHERS(
