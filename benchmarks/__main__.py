@@ -13,7 +13,7 @@ import torch
 
 from mmsparse.ops.ext_loader import ext
 
-from . import layers, networks, report
+from . import jobs, layers, networks, report
 from .scans import Scans
 from .setting import Setting
 
@@ -24,6 +24,8 @@ GPU_SUITES = {
     "maps": layers.maps,
     "kernel-limits": layers.kernel_limits,
     "scaling": networks.scaling,
+    "training-loop": jobs.training,
+    "latency": jobs.latency,
 }
 SUITES = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,

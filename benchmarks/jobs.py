@@ -1,0 +1,111 @@
+"""Whole jobs: the training loop of tools/train.py, and SECOND from points to boxes."""
+
+import copy
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmsparse.datasets import SimulatedDataset
+from mmsparse.engine import Trainer, load_config
+from mmsparse.models import Batch
+from mmsparse.nn import GraphedInference
+from mmsparse.registry import DATASETS, MODELS
+
+from .setting import Setting
+from .timing import Row, Step, kernel_spans, wall_ms
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+SECOND = CONFIGS / "second/second_kitti.py"
+MINKUNET = CONFIGS / "minkunet/minkunet34_semantickitti.py"
+
+
+@DATASETS.register_module()
+class CastOnceDataset(SimulatedDataset):
+    """Casting a scene takes far longer than reading one, so each is cast before the first step."""
+
+    def check(self) -> None:
+        self._scenes = [SimulatedDataset.load(self, index) for index in range(len(self))]
+        super().check()
+
+    def load(self, index: int) -> dict[str, Any]:
+        return copy.deepcopy(self._scenes[index])
+
+
+def _overrides(setting: Setting, config: Path, folder: str) -> dict[str, Any]:
+    if setting.data is not None and (setting.data / folder).is_dir():
+        return {"data_root": str(setting.data / folder)}
+    scenes = {"type": "CastOnceDataset", "split": "train", "length": 24, "beams": 64, "radius": 70}
+    pipeline = load_config(config).train_dataset["pipeline"]
+    if config == SECOND:
+        return {"train_dataset": scenes | {"classes": "${classes}", "pipeline": pipeline}}
+    pipeline[0]["transforms"][1]["paste_classes"] = ["Car"]
+    scenes |= {"classes": "${classes}", "task": "segmentation", "azimuths": 2048}
+    classes = ["Car", "Ground", "Building", "Vegetation"]
+    return {"classes": classes, "train_dataset": scenes | {"pipeline": pipeline}}
+
+
+def _busy_ms(step: Step, repeats: int) -> float:
+    """For how long in a step any stream has work running."""
+    busy = reached = 0.0
+    for _, start, end in sorted(kernel_spans(step, repeats), key=lambda span: span[1]):
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy / repeats
+
+
+def _throughput(trainer: Trainer) -> Row:
+    def run(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            trainer.step()
+        trainer.read_log()
+        return 1e3 * (time.perf_counter() - start) / steps
+
+    run(30)
+    # Profiling slows the host, so the wall time is taken without it.
+    wall, busy = run(100), _busy_ms(lambda _: trainer.step(), 20)
+    return {"steps/s": 1e3 / wall, "step ms": wall, "busy ms": busy, "% busy": 100 * busy / wall}
+
+
+def training(setting: Setting) -> Iterator[Row]:
+    jobs = ("SECOND", SECOND, "kitti"), ("MinkUNet34", MINKUNET, "semantickitti")
+    for name, path, folder in jobs:
+        overrides = _overrides(setting, path, folder)
+        config = load_config(path, overrides)
+        with closing(Trainer(config)) as trainer:
+            data = "real" if "data_root" in overrides else "simulated"
+            yield {"case": name, "data": data, "batch": config.batch_size, **_throughput(trainer)}
+
+
+@torch.no_grad()
+def latency(setting: Setting) -> Iterator[Row]:
+    """One front view in float16. Each stage is timed alone, up to the GPU's last kernel."""
+    settings = copy.deepcopy(dict(load_config(SECOND).model))
+    settings["bbox_head"]["score_threshold"] = 0.0  # untrained, it would leave NMS nothing to do
+    model = MODELS.build(settings).cuda().eval()
+    stages = {
+        "pack, copy and voxelise": lambda points: model.voxelize(Batch.pack([{"points": points}])),
+        "sparse encoder": model.middle_encoder,
+        "BEV backbone and neck": lambda bev: model.neck(model.backbone(bev)),
+        "head": model.bbox_head,
+        "decode and NMS": model.bbox_head.decode,
+    }
+    graph = GraphedInference(model)
+    first, *_, last = stages.values()
+    value = points = setting.scans.points["front"]
+    steps: dict[str, Step] = {}
+    with torch.autocast("cuda", torch.float16):
+        for name, stage in stages.items():
+            steps[name] = functools.partial(lambda stage, value, _: stage(value), stage, value)
+            value = stage(value)
+        steps["points to boxes"] = lambda _: model.predict(
+            model.prepare(Batch.pack([{"points": points}]))
+        )
+        steps["points to boxes, as a CUDA graph"] = lambda _: last(graph(first(points)))
+        times = wall_ms(steps, "cuda", setting.repeats)
+    return iter([{"case": name, "ms": ms} for name, ms in times.items()])
