@@ -40,7 +40,7 @@ def _overrides(setting: Setting, config: Path, folder: str) -> dict[str, Any]:
     if setting.data is not None and (setting.data / folder).is_dir():
         return {"data_root": str(setting.data / folder)}
     scenes = {"type": "CastOnceDataset", "split": "train", "length": 24, "beams": 64, "radius": 70}
-    pipeline = load_config(config).train_dataset["pipeline"]
+    pipeline = load_config(config).resolved()["train_dataset"]["pipeline"]
     if config == SECOND:
         return {"train_dataset": scenes | {"classes": "${classes}", "pipeline": pipeline}}
     pipeline[0]["transforms"][1]["paste_classes"] = ["Car"]

@@ -21,7 +21,8 @@ class OwnLayers:
         return mmsparse.sparse.SparseTensor(features, batch.coords.clone(), batch.shape, batch.size)
 
     def unit(self, kind: str, inputs: int, outputs: int, key: str, *geometry: Any) -> nn.Module:
-        return mmsparse.nn.SparseConvModule(inputs, outputs, *geometry, conv_type=kind)
+        sizes = dict(zip(("kernel_size", "stride", "padding"), geometry, strict=False))
+        return mmsparse.nn.SparseConvModule(inputs, outputs, conv_type=kind, **sizes)
 
     def residual(self, inputs: int, outputs: int, key: str) -> nn.Module:
         return mmsparse.nn.SparseBasicBlock(inputs, outputs)

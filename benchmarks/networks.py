@@ -59,7 +59,8 @@ class NetworkStep:
             out = self.model(self.layers.tensor(self.features[0], self.batches[0])).features
         # A sum, since the gradients of the mean would be lost below float16's range.
         (out.float().square().sum() / 1e3).backward()
-        return torch.cat([p.grad.flatten() for p in self.model.parameters() if p.dim() > 1])
+        grads = [parameter.grad for parameter in self.model.parameters()]
+        return torch.cat([grad.flatten() for grad in grads if grad is not None and grad.dim() > 1])
 
 
 def _compare(setting: Setting, name: str, device: str, training: bool) -> Row:

@@ -37,6 +37,7 @@ class RunConfig:
     batch_size: int = 1
     seed: int = 0
     amp: str | bool = False
+    cuda_graph: bool = True
     device: str | None = None
     workers: int | None = None
     log_interval: int = 50
@@ -53,6 +54,8 @@ class RunConfig:
                 check_count(name, value, 0 if name in ("seed", "workers") else 1, 2**32 - 1)
         if self.workers is not None:
             check_count("workers", self.workers, 0, 256)
+        if not isinstance(self.cuda_graph, bool):
+            raise ValueError(f"cuda_graph must be True or False, not {self.cuda_graph!r}")
         if not isinstance(self.amp, str | bool) or self.amp not in _AMP:
             raise ValueError(f"amp must be float16, bfloat16 or False, not {self.amp!r}")
 

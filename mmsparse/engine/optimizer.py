@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.registry import Registry
@@ -14,6 +14,13 @@ OPTIMIZERS = Registry("optimizer", scope="mmsparse")
 
 FIRST_LOSS_SCALE = 2.0**12
 STEPS_TO_DOUBLE_SCALE = 500
+
+
+class Gradients(NamedTuple):
+    values: list[Tensor]
+    divisor: Tensor  # undoes the loss scale, and clips
+    skipped: Tensor  # 1 if any value is not finite
+    norm: Tensor  # without the loss scale, before clipping
 
 
 @OPTIMIZERS.register_module()
@@ -52,8 +59,8 @@ class AdamW:
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
         self._steps_at_scale = torch.zeros((), dtype=torch.int32, device=device)
 
-    def minimize(self, loss: Tensor, lr: float, beta: float) -> Tensor:
-        """Takes a step with this learning rate and first beta. Returns the gradient's norm."""
+    def gradients(self, loss: Tensor) -> Gradients:
+        """The half of a step that needs no rate, and so can be captured in a CUDA graph."""
         for parameter in self.parameters:
             parameter.grad = None
         # Handing the graph to autograd's device thread only adds a wait.
@@ -65,29 +72,34 @@ class AdamW:
             taken = norm < math.inf
             skipped = (~taken).float()
             self.updates += taken
-            torch._fused_adamw_(
-                self.parameters,
-                grads,
-                self._means,
-                self._squares,
-                [],
-                [self.updates] * len(grads),
-                lr=lr,
-                beta1=beta,
-                beta2=self.betas[1],
-                weight_decay=self.weight_decay,
-                eps=self.eps,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=torch.maximum(self.loss_scale, norm / self.clip_norm),
-                found_inf=skipped,
-            )
+            divisor = torch.maximum(self.loss_scale, norm / self.clip_norm)
             norm /= self.loss_scale
             if self.scale_loss:
                 torch._amp_update_scale_(
                     self.loss_scale, self._steps_at_scale, skipped, 2.0, 0.5, STEPS_TO_DOUBLE_SCALE
                 )
-        return norm
+        return Gradients(grads, divisor, skipped, norm)
+
+    @torch.no_grad()
+    def update(self, gradients: Gradients, lr: float, beta: float) -> None:
+        """The other half, with this learning rate and first beta."""
+        torch._fused_adamw_(
+            self.parameters,
+            gradients.values,
+            self._means,
+            self._squares,
+            [],
+            [self.updates] * len(self.parameters),
+            lr=lr,
+            beta1=beta,
+            beta2=self.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=gradients.divisor,
+            found_inf=gradients.skipped,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -21,7 +21,7 @@ LONGEST_SILENCE = 30.0  # seconds between log lines, however slow the steps
 
 # A resumed run may differ in these. Other shared values show in the sections that use them.
 _FREE_ON_RESUME = {
-    *("data_root", "val_dataset", "metric", "amp", "device", "workers"),
+    *("data_root", "val_dataset", "metric", "amp", "cuda_graph", "device", "workers"),
     *("log_interval", "checkpoint_interval", "keep_checkpoints", "val_interval"),
 }
 

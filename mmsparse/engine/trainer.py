@@ -11,6 +11,8 @@ from torch import Tensor
 from mmsparse.engine import loader
 from mmsparse.engine.checkpoint import load_weights
 from mmsparse.engine.config import RunConfig
+from mmsparse.engine.graphed_step import GraphedStep, can_be_graphed
+from mmsparse.engine.optimizer import Gradients
 from mmsparse.engine.schema import build_section
 from mmsparse.models import Batch, Model
 
@@ -45,9 +47,10 @@ class Trainer:
 
         self._batches: Iterator[Batch] | None = None
         self._terms: list[str] = []
-        self._unread: list[tuple[list[str], Tensor, Tensor]] = []  # ids, loss terms, gradient norm
+        self._unread: list[tuple[list[str], Tensor]] = []  # each step's ids and log
         self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
         self._side: torch.cuda.Stream | None = None
+        self._graphed: GraphedStep[tuple[Gradients, Tensor]] | None = None
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = True  # dense maps never change shape
@@ -61,15 +64,23 @@ class Trainer:
             self.model.train()
         batch = self._next_batch()
         inputs = self._prepare(batch)
-        with torch.autocast(self.device.type, self._amp, enabled=self._amp is not None):
-            losses = self.model.loss(inputs)
-        terms = torch.stack(list(losses.values()))
-        norm = self._optimizer.minimize(terms.sum(), *self._rates())
+        graphed = self._graphed
+        gradients, log = graphed(self._backward, inputs) if graphed else self._backward(inputs)
+        self._optimizer.update(gradients, *self._rates())
+        self._unread.append((batch.ids, log.clone()))
         if self._side is not None:
             self._hold(inputs)
-        self._terms = list(losses)
-        self._unread.append((batch.ids, terms.detach(), norm))
         self.steps_done += 1
+
+    def _backward(self, inputs: Any) -> tuple[Gradients, Tensor]:
+        """The gradients, and the loss's terms followed by the gradients' norm."""
+        amp = self._amp
+        with torch.autocast(self.device.type, amp, enabled=amp is not None, cache_enabled=False):
+            losses = self.model.loss(inputs)
+        self._terms = list(losses)
+        terms = torch.stack(list(losses.values()))
+        gradients = self._optimizer.gradients(terms.sum())
+        return gradients, torch.cat([terms.detach(), gradients.norm[None]])
 
     def read_log(self) -> dict[str, float]:
         """Waits for the device, and gives means over the steps since the last call.
@@ -79,8 +90,9 @@ class Trainer:
         """
         if not self._unread:
             return {}
-        ids, all_terms, all_norms = zip(*self._unread, strict=True)
-        terms, norms = torch.stack(all_terms).cpu(), torch.stack(all_norms).cpu()
+        ids, logs = zip(*self._unread, strict=True)
+        values = torch.stack(logs).cpu()
+        terms, norms = values[:, :-1], values[:, -1]
         totals, taken = terms.sum(1), norms.isfinite()
         # While the loss scale finds its level, gradients overflow by design.
         searching = self._optimizer.scale_loss and self._optimizer.loss_scale >= MIN_LOSS_SCALE
@@ -130,11 +142,12 @@ class Trainer:
             torch.cuda.set_rng_state(state["random_state"]["cuda"], self.device)
 
     def close(self) -> None:
-        """Stops the workers. Another step would start them again."""
+        """Stops the workers and frees the CUDA graph. Another step would start them again."""
         self._batches = None
         while self._in_flight:
             self._in_flight[0][0].synchronize()
             self._in_flight.popleft()
+        self._graphed = None
 
     def _position(self) -> int:
         return self.steps_done * self.config.batch_size
@@ -151,6 +164,8 @@ class Trainer:
             self._batches = loader.training_batches(
                 self._dataset, draws, config.batch_size, workers, pin=self._side is not None
             )
+            if self._side is not None and config.cuda_graph and can_be_graphed(self.model):
+                self._graphed = GraphedStep(self.model.padding or {})
         return next(self._batches)
 
     def _prepare(self, batch: Batch) -> Any:

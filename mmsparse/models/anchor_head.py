@@ -21,7 +21,7 @@ class AnchorTargets(NamedTuple):
     weight: Tensor
     positives: Tensor  # (M,) rows of the batch's anchors
     deltas: Tensor  # (M, 7)
-    directions: Tensor  # (M,)
+    directions: Tensor  # (M,), with -1 in rows that are only padding
     scales: Tensor  # (3,) the loss weights over the number of positives
 
 
@@ -103,10 +103,11 @@ class AnchorHead(nn.Module):
         outputs = outputs.flatten(0, 1)
         positives = outputs.index_select(0, targets.positives).to(targets.deltas.dtype)
         _, deltas, directions = positives.split([self.num_classes, 7, 2], 1)
+        deltas = deltas.where(targets.directions[:, None] >= 0, targets.deltas)
         terms = [
             losses.focal_loss(outputs[:, : self.num_classes], targets.sign, targets.weight),
             losses.box_loss(deltas, targets.deltas),
-            F.cross_entropy(directions, targets.directions, reduction="sum"),
+            F.cross_entropy(directions, targets.directions, ignore_index=-1, reduction="sum"),
         ]
         scaled = (torch.stack(terms) * targets.scales).unbind()
         return dict(zip(("class", "box", "direction"), scaled, strict=True))

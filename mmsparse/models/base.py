@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,7 +13,14 @@ from mmsparse.utils.checks import check_classes, check_count
 
 
 class Model(nn.Module, ABC):
-    """A model whose work is split so that a training step never waits for the device."""
+    """A model whose work is split so that a training step never waits for the device.
+
+    Attributes:
+        padding: Set where `loss` can be replayed as a CUDA graph on padded inputs. For each field
+            of the inputs whose length varies, the value that marks a spare row.
+    """
+
+    padding: ClassVar[Mapping[str, float] | None] = None
 
     def __init__(self, classes: Sequence[str], in_channels: int) -> None:
         super().__init__()

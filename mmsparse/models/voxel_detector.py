@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ class VoxelDetector(Model):
         max_points: A voxel is the mean of its first so many points.
         max_voxels: The most voxels of a sample, in training and in evaluation.
     """
+
+    padding = MappingProxyType({"positives": 0, "deltas": 0, "directions": -1})
 
     def __init__(
         self,

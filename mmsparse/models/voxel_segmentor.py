@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class VoxelSegmentor(Model):
     """
 
     cell: Tensor
+    padding = MappingProxyType({"point_voxel": 0, "labels": -1})
 
     def __init__(
         self,
@@ -85,11 +87,13 @@ class VoxelSegmentor(Model):
     def loss(self, inputs: SegmentorInputs) -> dict[str, Tensor]:
         if inputs.labels is None:
             raise ValueError("the inputs have no targets: call prepare in training mode")
+        counted = inputs.labels >= 0
+        # Spare rows may hold anything, and NaN times a zero gradient would reach the weights.
+        features = self.backbone(inputs.voxels).features.where(counted[:, None], 0)
+        logits = self.decode_head(features)
         # torch's own mean runs in one CUDA block, and is NaN where every label is ignored.
-        each = F.cross_entropy(
-            self(inputs.voxels), inputs.labels, ignore_index=-1, reduction="none"
-        )
-        return {"class": each.sum() / (inputs.labels >= 0).sum().clamp_min_(1)}
+        each = F.cross_entropy(logits, inputs.labels, ignore_index=-1, reduction="none")
+        return {"class": each.sum() / counted.sum().clamp_min_(1)}
 
     def predict(self, inputs: SegmentorInputs) -> list[dict[str, np.ndarray]]:
         best, labels = self(inputs.voxels).detach().max(1)

@@ -8,7 +8,7 @@ from ..sparse.tensor import SparseTensor
 from .conv import Convolution
 
 
-def _skippable(module: nn.Module) -> bool:
+def unwatched(module: nn.Module) -> bool:
     """Whether nothing watches or replaces calls of `module`."""
     state = module.__dict__
     return not (
@@ -25,15 +25,15 @@ def _skippable(module: nn.Module) -> bool:
 
 
 def fusable_conv(module: nn.Module) -> bool:
-    return type(module).forward is Convolution.forward and _skippable(module)
+    return type(module).forward is Convolution.forward and unwatched(module)
 
 
 def fusable_relu(module: nn.Module | None) -> bool:
-    return type(module) is nn.ReLU and _skippable(module)
+    return type(module) is nn.ReLU and unwatched(module)
 
 
 def fusable_norm(module: nn.Module | None) -> Norm | None:
-    if type(module) is not nn.BatchNorm1d or not _skippable(module):
+    if type(module) is not nn.BatchNorm1d or not unwatched(module):
         return None
     training, momentum = module.training, module.momentum
     if training and (momentum is None or not module.track_running_stats):
@@ -72,5 +72,5 @@ def conv_norm_act(
         out = conv._fused(x, state, residual, relu)
     else:
         out = conv(x)
-        out = out._with(batch_norm_act(out.features, state, residual, relu))
+        out = out._with(batch_norm_act(out.features, state, residual, relu, out.sites._count))
     return out if relu else out.replace_features(activation(out.features))

@@ -1,8 +1,6 @@
 """Inference by CUDA-graph replay, over inputs whose number of sites changes."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,20 +10,9 @@ from torch.utils._pytree import tree_map
 from ..ops.precision import autocast_dtype, uses_tf32
 from ..sparse.coord_set import CoordSet
 from ..sparse.tensor import SparseTensor
+from .capture import capture
 
 _MOST_CAPTURES = 8  # one is kept for each grid, batch size and precision
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing any other graph during a capture would ruin it."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 class _Capture:
@@ -51,10 +38,7 @@ class _Capture:
             return capacities[len(counts) - 1]
 
         module(self._input(x, measure))  # also fills every cache that capture could not
-        self.graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(x.features.device)
-        capturing = torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local")
-        with _collector_paused(), capturing:
+        with capture() as self.graph:
             padded = self._input(x, reserve)
             self.output = module(padded)
             report = torch.cat([*counts, padded.sites._indexed()[-1:].view(torch.int32)[:1]])
@@ -148,20 +132,20 @@ class GraphedInference(nn.Module):
             return module(x)
         precision = features.dtype, autocast_dtype(features), uses_tf32(features)
         key = x.sites.spatial_shape, x.batch_size, features.shape[1], features.device, precision
-        capture = self._captures.get(key)
-        counts = None if capture is None else capture.replay(x)
-        if capture is None or counts is None:
+        graph = self._captures.get(key)
+        counts = None if graph is None else graph.replay(x)
+        if graph is None or counts is None:
             x.sites.check()
-            at_least = [] if capture is None else capture.capacities
-            capture = None
+            at_least = [] if graph is None else graph.capacities
+            graph = None
             self._captures.pop(key, None)  # frees its memory first
             if len(self._captures) >= _MOST_CAPTURES:
                 del self._captures[next(iter(self._captures))]
-            capture = self._captures[key] = self._capture(x, at_least)
-            counts = capture.replay(x)
+            graph = self._captures[key] = self._capture(x, at_least)
+            counts = graph.replay(x)
             if counts is None:
                 raise RuntimeError("the module made other sites when it ran again on one input")
-        return tree_map(lambda value: capture.copy_out(value, x, counts), capture.output)
+        return tree_map(lambda value: graph.copy_out(value, x, counts), graph.output)
 
     def _capture(self, x: SparseTensor, at_least: list[int]) -> _Capture:
         # Casts that autocast has cached would be freed under the graph.

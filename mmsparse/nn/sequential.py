@@ -33,7 +33,7 @@ class SparseSequential(nn.Sequential, SparseModule):
             if conv:
                 x = module._fused(x, norm, None, relu)
             elif norm is not None:
-                x = x._with(batch_norm_act(x.features, norm, None, relu))
+                x = x._with(batch_norm_act(x.features, norm, None, relu, x.sites._count))
             elif isinstance(module, SparseModule):
                 x, position = module(x), position + 1
             else:

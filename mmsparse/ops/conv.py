@@ -56,7 +56,7 @@ class _SparseConv(torch.autograd.Function):
             ctx.save_for_backward(features, weight, out if relu else None)
             return out
         sums = _convolve(features, weight, _PLAIN, kernel_map, bias)
-        out, statistics = norm_forward(sums, norm, residual, relu)
+        out, statistics = norm_forward(sums, norm, residual, relu, kernel_map.output_count)
         kept = out if relu and residual is not None else None
         ctx.save_for_backward(features, weight, kept, sums, statistics, norm_weight, norm_bias)
         return out
@@ -66,13 +66,13 @@ class _SparseConv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernel_map, norm, relu = ctx.settings
         features, weight, out, *for_norm = ctx.saved_tensors
-        needed = ctx.needs_input_grad
+        needed, count = ctx.needs_input_grad, kernel_map.output_count
         grad = grad.contiguous()
         grad_features = grad_weight = grad_bias = grad_scale = grad_shift = None
         if norm is not None:
             sums, statistics, scale, shift = for_norm
             grad, grad_scale, grad_shift, grad_residual = norm_backward(
-                sums, grad, out, statistics, scale, shift, norm.training, relu
+                sums, grad, out, statistics, scale, shift, norm.training, relu, count
             )
         else:
             grad = grad_residual = grad.masked_fill(out <= 0, 0) if relu else grad
@@ -89,9 +89,11 @@ class _SparseConv(torch.autograd.Function):
                 features, grad, pairs, starts, kernel_map.flipped, uses_tf32(grad), grad_weight
             )
         if needed[2]:
+            if count is not None:
+                grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
             grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-        grad_residual = grad_residual if needed[5] else None
-        return grad_features, grad_weight, grad_bias, grad_scale, grad_shift, grad_residual, None
+        grads = grad_features, grad_weight, grad_bias, grad_scale, grad_shift
+        return *grads, grad_residual if needed[5] else None, None
 
 
 def _refuse(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> ValueError:
@@ -127,7 +129,7 @@ def sparse_conv(
             out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
         out = out.to(features.dtype)
         if norm is not None:
-            return batch_norm_act(out, norm, residual, relu)
+            return batch_norm_act(out, norm, residual, relu, kernel_map.output_count)
         out = out if residual is None else out + residual.to(out.dtype)
         return out.relu() if relu else out
 

@@ -8,22 +8,19 @@ from .ext_loader import ext
 # Rows are sorted in segments, so that the features which a run of tiles gathers stay in L2.
 _SEGMENT_ROWS = 1 << 18
 # Below this many table cells times channels, sorting costs more than it saves.
-_LEAST_WORK_TO_SORT = 40_000_000
+_LEAST_WORK_TO_SORT = 60_000_000
 
 
 class _Tensors:
     """What a map shares with its transpose. Lists hold the forward side, then the other."""
 
-    __slots__ = ("counts", "most_pairs", "orders", "pair_lists", "rows", "tables")
+    __slots__ = ("counts", "orders", "pair_lists", "rows", "tables")
 
-    def __init__(
-        self, table: Tensor, sources: int, counts: tuple[Tensor | None, ...], fan_out: int
-    ) -> None:
+    def __init__(self, table: Tensor, sources: int, counts: tuple[Tensor | None, ...]) -> None:
         self.tables: list[Tensor | None] = [table, None]
         self.orders: list[Tensor | None] = [None, None]
         self.rows = (table.shape[0], sources)
         self.counts = counts
-        self.most_pairs = min(table.numel(), sources * fan_out)
         self.pair_lists: tuple[Tensor, Tensor] | None = None
 
 
@@ -33,7 +30,7 @@ class KernelMap:
     An input row may appear at most once in each column of the table.
     """
 
-    __slots__ = ("_tensors", "flipped", "symmetric", "volume")
+    __slots__ = ("_tensors", "fan_out", "flipped", "symmetric", "volume")
 
     def __init__(
         self,
@@ -48,10 +45,10 @@ class KernelMap:
         if table.dim() != 2 or table.dtype != torch.int32:
             raise ValueError(f"table must be int32 (N, K), got {table.dtype} {tuple(table.shape)}")
         self.volume: int = table.shape[1]
-        self.symmetric = symmetric
+        self.symmetric, self.fan_out = symmetric, fan_out or self.volume
         self.flipped = False
         counts = (output_count, input_count)
-        self._tensors = _Tensors(table.contiguous(), num_inputs, counts, fan_out or self.volume)
+        self._tensors = _Tensors(table.contiguous(), num_inputs, counts)
 
     @classmethod
     def from_pairs(
@@ -98,7 +95,7 @@ class KernelMap:
         """The same pairs, from outputs to inputs."""
         other = object.__new__(KernelMap)
         other._tensors, other.volume, other.symmetric = self._tensors, self.volume, self.symmetric
-        other.flipped = not self.flipped
+        other.flipped, other.fan_out = not self.flipped, self.fan_out
         return other
 
     @property
@@ -110,7 +107,7 @@ class KernelMap:
             forward = tables[0]
             assert forward is not None
             table = forward.new_empty(self.num_outputs, self.volume)
-            ext.transpose_table(forward, table)
+            ext.transpose_table(forward, self._tensors.counts[0], table)
             tables[1] = table
         return table
 
@@ -136,7 +133,8 @@ class KernelMap:
         if tensors.pair_lists is None:
             table = tensors.tables[0]
             assert table is not None
-            lists = table.new_empty(tensors.most_pairs, 2), table.new_empty(self.volume + 1)
-            ext.pair_lists(table, *lists)
+            most = min(table.numel(), tensors.rows[1] * self.fan_out)
+            lists = table.new_empty(most, 2), table.new_empty(self.volume + 1)
+            ext.pair_lists(table, tensors.counts[0], *lists)
             tensors.pair_lists = lists
         return tensors.pair_lists

@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 
 
 def norm_forward(
-    x: Tensor, norm: Norm, residual: Tensor | None, relu: bool
+    x: Tensor, norm: Norm, residual: Tensor | None, relu: bool, count: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The result, and the (4, C) statistics that `norm_backward` takes."""
     rows, channels = x.shape
@@ -34,8 +34,8 @@ def norm_forward(
     if rows:
         weight, bias, mean, variance, eps, training, momentum, batches = norm
         ext.batch_norm(
-            x, weight, bias, mean, variance, batches, training, momentum, eps, residual, relu,
-            out, statistics,
+            x, count, weight, bias, mean, variance, batches, training, momentum, eps, residual,
+            relu, out, statistics,
         )  # fmt: skip
     return out, statistics
 
@@ -49,6 +49,7 @@ def norm_backward(
     bias: Tensor | None,
     training: bool,
     relu: bool,
+    count: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """The gradients of x, weight, bias and residual."""
     allocate = torch.empty_like if x.shape[0] else torch.zeros_like
@@ -58,7 +59,7 @@ def norm_backward(
     masked = None if out is None else allocate(x)
     if x.shape[0]:
         ext.batch_norm_backward(
-            x, grad, out, statistics, training, relu, grad_x, masked, grad_weight, grad_bias
+            x, count, grad, out, statistics, training, relu, grad_x, masked, grad_weight, grad_bias
         )
     return grad_x, grad_weight, grad_bias, grad if masked is None else masked
 
@@ -73,19 +74,22 @@ class _BatchNormAct(torch.autograd.Function):
         residual: Tensor | None,
         norm: Norm,
         relu: bool,
+        count: Tensor | None,
     ) -> Tensor:
-        out, statistics = norm_forward(x, norm, residual, relu)
+        out, statistics = norm_forward(x, norm, residual, relu, count)
         kept = out if relu and residual is not None else None
         ctx.save_for_backward(x, kept, statistics, weight, bias)
-        ctx.mode = norm.training, relu
+        ctx.mode = norm.training, relu, count
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *saved = ctx.saved_tensors
-        *grads, grad_residual = norm_backward(x, grad.contiguous(), *saved, *ctx.mode)
-        return *grads, grad_residual if ctx.needs_input_grad[3] else None, None, None
+        x, out, statistics, weight, bias = ctx.saved_tensors
+        *grads, masked = norm_backward(
+            x, grad.contiguous(), out, statistics, weight, bias, *ctx.mode
+        )
+        return *grads, masked if ctx.needs_input_grad[3] else None, None, None, None
 
 
 def batch_norm_act(
@@ -93,13 +97,14 @@ def batch_norm_act(
     norm: Norm,
     residual: Tensor | None = None,  # (N, C)
     relu: bool = False,
+    count: Tensor | None = None,  # (1,) int32: the rows in use, if not all are
 ) -> Tensor:
     """`relu(norm(x) + residual)` in x's type. A single row leaves the running statistics alone."""
     if x.dim() != 2:
         raise ValueError(f"x must have shape (N, C), got {tuple(x.shape)}")
     if needs_widening(x):
-        wide = Norm(*map(widened, norm[:4]), *norm[4:])
-        out = batch_norm_act(x.float(), wide, residual, relu)
+        wide = Norm._make([*map(widened, norm[:4]), *norm[4:]])
+        out = batch_norm_act(x.float(), wide, residual, relu, count)
         for stored, updated in zip(norm[2:4], wide[2:4], strict=True):
             if norm.training and stored is not None and updated is not None:
                 stored.copy_(updated)
@@ -107,5 +112,5 @@ def batch_norm_act(
     if residual is not None:
         residual = residual.to(x.dtype).contiguous()
     if not torch.is_grad_enabled():
-        return norm_forward(x.contiguous(), norm, residual, relu)[0]
-    return _BatchNormAct.apply(x.contiguous(), norm.weight, norm.bias, residual, norm, relu)
+        return norm_forward(x.contiguous(), norm, residual, relu, count)[0]
+    return _BatchNormAct.apply(x.contiguous(), norm.weight, norm.bias, residual, norm, relu, count)

@@ -31,12 +31,12 @@ class CoordSet:
         axes = len(spatial_shape)
         if coords.dim() != 2 or coords.shape[1] != 1 + axes or not 1 <= axes <= MAX_AXES:
             raise ValueError(
-                f"coordinates must have shape (N, {1 + axes}), a batch index and one column for each"
+                f"coordinates must have shape (N, {1 + axes}), a batch index and a column for each"
                 f" of the 1 to {MAX_AXES} axes of spatial_shape {tuple(spatial_shape)}, got"
                 f" {tuple(coords.shape)}"
             )
         self.coords = coords.contiguous()
-        self.spatial_shape = per_axis("spatial_shape", spatial_shape, axes, 1)
+        self._grid = per_axis("spatial_shape", spatial_shape, axes, 1)
         self.batch_size = operator.index(batch_size)
         if not 0 <= self.batch_size < 2**31:
             raise ValueError(f"batch_size must be an int32 of 0 or more, got {batch_size}")
@@ -47,15 +47,19 @@ class CoordSet:
         self._index: Tensor | None = None
         self._maps: dict[KernelSpec, tuple[KernelMap, CoordSet | None]] = {}
 
+    @property
+    def spatial_shape(self) -> tuple[int, ...]:
+        return self._grid
+
     def __len__(self) -> int:
         return self.coords.shape[0]
 
     def __repr__(self) -> str:
-        return f"CoordSet({len(self)} sites, {self.spatial_shape}, batch_size={self.batch_size})"
+        return f"CoordSet({len(self)} sites, {self._grid}, batch_size={self.batch_size})"
 
     def _indexed(self) -> Tensor:
         if self._index is None:
-            bounds = (self.batch_size, *self.spatial_shape)
+            bounds = (self.batch_size, *self._grid)
             self._index = build_index(self.coords, bounds, self._count)
         return self._index
 
@@ -71,17 +75,15 @@ class CoordSet:
 
     def _fault(self) -> str:
         coords = self.coords.cpu()
-        outside = (coords < 0) | (
-            coords >= coords.new_tensor([self.batch_size, *self.spatial_shape])
-        )
+        outside = (coords < 0) | (coords >= coords.new_tensor([self.batch_size, *self._grid]))
         if outside.any():
             row, column = outside.nonzero()[0].tolist()
             site = f"coordinate row {row}, {coords[row].tolist()},"
             if column == 0:
                 return f"{site} has a batch index outside [0, {self.batch_size}), the batch_size"
             return (
-                f"{site} is outside [0, {self.spatial_shape[column - 1]}) on axis {column - 1} of"
-                f" spatial_shape {self.spatial_shape}; columns are the batch index, then those axes"
+                f"{site} is outside [0, {self._grid[column - 1]}) on axis {column - 1} of"
+                f" spatial_shape {self._grid}; columns are the batch index, then those axes"
             )
         _, first, inverse = unique_coords(coords)
         row = int((first[inverse] != torch.arange(len(coords), device="cpu")).nonzero()[0])
@@ -120,14 +122,14 @@ class CoordSet:
         )
 
     def _require_axes(self, spec: KernelSpec) -> None:
-        if len(spec.size) != len(self.spatial_shape):
+        if len(spec.size) != len(self._grid):
             raise ValueError(
-                f"a {len(spec.size)}-D layer got a tensor of spatial shape {self.spatial_shape}"
+                f"a {len(spec.size)}-D layer got a tensor of spatial shape {self._grid}"
             )
 
     def _outputs(self, spec: KernelSpec) -> "CoordSet":
         self._require_axes(spec)
-        shape = output_shape(spec, self.spatial_shape)
+        shape = output_shape(spec, self._grid)
         rule = rules(spec, self.coords.device)
         bounds = (self.batch_size, *shape)
         ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out)
@@ -141,7 +143,7 @@ class CoordSet:
             rows = int(total)
         outputs = object.__new__(CoordSet)  # nothing here needs checking
         outputs.coords = ranking.sites(rows)
-        outputs.spatial_shape, outputs.batch_size = shape, self.batch_size
+        outputs._grid, outputs.batch_size = shape, self.batch_size
         outputs._count = None if self._reserve is None else total
         outputs._reserve, outputs._unchecked = self._reserve, False
         outputs._index, outputs._maps = None, {}

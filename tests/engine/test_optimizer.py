@@ -8,6 +8,12 @@ from mmsparse.engine.optimizer import FIRST_LOSS_SCALE, AdamW
 from mmsparse.engine.schedules import OneCycle, StepDecay
 
 
+def minimize(optimizer, loss, lr, beta):
+    gradients = optimizer.gradients(loss)
+    optimizer.update(gradients, lr, beta)
+    return gradients.norm
+
+
 @pytest.mark.parametrize("scale_loss", [False, True])
 @pytest.mark.parametrize("clip_norm", [None, 0.5])
 def test_steps_equal_torchs_adamw_with_clipping(device, scale_loss, clip_norm):
@@ -18,7 +24,7 @@ def test_steps_equal_torchs_adamw_with_clipping(device, scale_loss, clip_norm):
     reference = torch.optim.AdamW(theirs.parameters(), eps=1e-3, weight_decay=0.1)
     for step, size in enumerate([1, 1e-3, 10, 0.1]):  # norms on both sides of the clip
         x, lr, beta = torch.randn(4, 3, 6, 6, device=device), 0.01 * (step + 1), 0.9 - step / 50
-        norm = optimizer.minimize(ours(x).square().sum() * size, lr, beta)
+        norm = minimize(optimizer, ours(x).square().sum() * size, lr, beta)
         reference.zero_grad()
         (theirs(x).square().sum() * size).backward()
         wanted = nn.utils.clip_grad_norm_(theirs.parameters(), clip_norm or torch.inf)
@@ -32,9 +38,9 @@ def test_steps_equal_torchs_adamw_with_clipping(device, scale_loss, clip_norm):
 def test_an_overflow_skips_the_step_and_halves_the_scale(device, bad):
     weight = nn.Parameter(torch.ones(3, device=device))
     optimizer = AdamW([weight], scale_loss=True, lr=1, weight_decay=0, clip_norm=10)
-    assert not optimizer.minimize(weight.sum() * bad, 0.25, 0.9).isfinite()
+    assert not minimize(optimizer, weight.sum() * bad, 0.25, 0.9).isfinite()
     assert weight.tolist() == [1, 1, 1] and optimizer.loss_scale == FIRST_LOSS_SCALE / 2
-    optimizer.minimize(weight.sum(), 0.25, 0.9)
+    minimize(optimizer, weight.sum(), 0.25, 0.9)
     assert weight.tolist() == pytest.approx([0.75] * 3)  # Adam's first step is the rate itself
 
 

@@ -4,7 +4,7 @@ import torch
 from toy_configs import detector, segmentor
 
 from mmsparse.datasets import SimulatedDataset
-from mmsparse.engine import Trainer, train
+from mmsparse.engine import Trainer, padded_inputs, train
 
 
 def test_a_detector_learns_a_scene(device, tmp_path):
@@ -40,9 +40,12 @@ def test_a_loss_that_is_not_finite_names_its_samples(device, config, monkeypatch
 
 
 @pytest.mark.parametrize("config", [detector, segmentor])
-def test_only_prepare_syncs(gpu, config):
-    trainer = Trainer(config(device=gpu, amp="float16", workers=2))
-    trainer.step()
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_only_prepare_syncs(gpu, config, cuda_graph, monkeypatch):
+    monkeypatch.setattr(padded_inputs, "HEADROOM", 4)
+    trainer = Trainer(config(device=gpu, amp="float16", cuda_graph=cuda_graph, workers=2))
+    for _ in range(3):  # the third captures a graph, which syncs
+        trainer.step()
     prepare = trainer.model.prepare
 
     def allowed(batch):

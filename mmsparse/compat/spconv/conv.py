@@ -60,7 +60,7 @@ class SparseConvolution(KeyedLayer, Convolution):
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
         features = torch.nn.functional.linear(x.features, matrix.T, self.bias)
         if norm is not None:
-            return x._with(batch_norm_act(features, norm, residual, relu))
+            return x._with(batch_norm_act(features, norm, residual, relu, x.sites._count))
         features = features if residual is None else features + residual
         return x._with(features.relu() if relu else features)
 

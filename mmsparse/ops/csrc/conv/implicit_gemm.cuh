@@ -63,7 +63,8 @@ struct GemmPlan {
   uint32_t row_bytes, row_segments, weight_pitch;
   uint32_t chunk_offsets, chunk_segments;  // a chunk is this many whole offsets, and segments more
   uint32_t reciprocal;                     // 256 / row_segments, rounded up
-  bool affine, fence;
+  bool affine;
+  int flags, lead;
 };
 
 // The position of set bit number `n` of `mask`.
@@ -77,7 +78,7 @@ __device__ __forceinline__ int nth_set_bit(uint32_t mask, int n) {
 
 // Stages the sources of this warp's places, a lane for each offset. Returns the offsets in use.
 template <class Core>
-__device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared, const ConvJob& job, int own_row,
+__device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared, const ConvJob& job, const GemmPlan& plan, int own_row,
                                                   int first_offset) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const bool has_offset = lane < min(kGroupOffsets, job.table.volume - first_offset);
@@ -94,6 +95,15 @@ __device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared,
     if (has_offset)
       *reinterpret_cast<uint4*>(&shared.sources[lane][warp * Core::kWarpRows + r]) = {sources[r], sources[r + 1], sources[r + 2], sources[r + 3]};
   }
+  if (plan.flags & 3) {
+    const uint32_t rows = has_offset ? job.features.rows : 0;
+    for (uint32_t byte = 0; byte < plan.row_bytes; byte += plan.flags & 1 ? 128 : 64) {
+      const char* from = static_cast<const char*>(job.features.data) + byte;
+      MMS_UNROLL
+      for (int r = 0; r < Core::kWarpRows; ++r)
+        if (sources[r] < rows) prefetch_line(row_address(from, sources[r], plan.row_bytes));
+    }
+  }
   return __ballot_sync(kAllLanes, has_offset && least < job.features.rows);
 }
 
@@ -101,7 +111,7 @@ template <class Core>
 __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shared& shared, const ConvJob& job,
                                                  const GemmPlan& plan, int own_row, int first_offset, int first_channel) {
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = warp / Core::kSliceWarps;
-  const uint32_t warp_mask = stage_sources<Core>(shared, job, own_row, first_offset);
+  const uint32_t warp_mask = stage_sources<Core>(shared, job, plan, own_row, first_offset);
   if (lane == 0) shared.warp_masks[warp] = warp_mask;
   __syncthreads();
   uint32_t tile_mask = 0, slice_mask = 0;
@@ -130,7 +140,7 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
   const char* weight = opaque(row_address(static_cast<const char*>(job.weight.data) + first_offset * plan.row_bytes,
                                           own_channel, plan.weight_pitch));
 
-  run_pipeline(core, (active * plan.row_segments + 7) / 8, plan.fence, [&](int, int stage) {
+  run_pipeline(core, (active * plan.row_segments + 7) / 8, [&](int, int stage) {
     const bool inside = nth < active;
     const uint32_t k = __shfl_sync(kAllLanes, lane_offset, nth);
     const bool needed = !Core::kSkips || __any_sync(kAllLanes, inside && (slice_mask >> k & 1));
@@ -155,7 +165,7 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
 
 template <bool kEpilogue, class Core>
 __device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared, const ConvJob& job,
-                                           bool affine, int first_channel) {
+                                           bool affine, int first_channel, bool streams) {
   using T = typename Core::T;
   using Sum = typename Core::Sum;
   constexpr int kRun = Core::kRun, kRuns = Core::kColumns / (4 * kRun), kRunsAtOnce = kRuns % 2 ? 1 : 2;
@@ -189,6 +199,7 @@ __device__ __forceinline__ void write_tile(const Core& core, const typename Core
         const Sum value = kEpilogue ? values[i] + Sum(added[run % kRunsAtOnce][i]) : values[i];
         result[i] = T(kEpilogue && job.relu && value < 0 ? Sum(0) : value);
       }
+      if constexpr (sizeof result == 16) if (streams) { uint4 w; memcpy(&w, &result, 16); if (run * 4 * kRun < channels_left) __stcs((uint4*)(static_cast<T*>(job.out.data) + start + run * 4 * kRun), w); continue; }
       if (run * 4 * kRun < channels_left) store_pack(static_cast<T*>(job.out.data) + start + run * 4 * kRun, result);
     }
   }
@@ -210,6 +221,13 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   const int own_place = warp * Core::kWarpRows + lane % Core::kWarpRows, place = tile * Core::kRows + own_place;
   int row = min(place, live - 1);
   if (job.order) row = __ldg(job.order + row);
+  if (plan.flags & 4) {
+    const int later = place - plan.lead * Core::kRows;
+    if (later >= 0) {
+      const int later_row = job.order ? __ldg(job.order + later) : later;
+      if (in_range(later_row, live)) prefetch_line(job.table.cells + later_row * job.table.volume + (lane < 16 ? 0 : job.table.volume - 1));
+    }
+  }
   if (plan.affine)
     for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel); c += Core::kThreads)
       job.affine.fold([&](auto& vector, auto otherwise) { return read_channel(vector, first_channel + c, otherwise); },
@@ -224,16 +242,16 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
     sum_offset_group(core, shared, job, plan, row, first_offset, first_channel);
   }
   if (plan.affine || job.residual || job.relu)
-    write_tile<true>(core, shared, job, plan.affine, first_channel);
+    write_tile<true>(core, shared, job, plan.affine, first_channel, false);
   else
-    write_tile<false>(core, shared, job, false, first_channel);
+    write_tile<false>(core, shared, job, false, first_channel, plan.flags & 8);
 }
 
 template <class Core>
 void launch_implicit_gemm(const Context& context, const ConvJob& job) {
   const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T), segments = row_bytes / 16;
   const GemmPlan plan{uint32_t(ceil_div(job.out.channels, Core::kColumns)), row_bytes, segments, job.table.volume * row_bytes,
-                      8 / segments, 8 % segments, uint32_t(ceil_div(256, segments)), !job.affine.empty(), !getenv("MMS_NOFENCE")};
+                      8 / segments, 8 % segments, uint32_t(ceil_div(256, segments)), !job.affine.empty(), getenv("MMS_FLAGS") ? atoi(getenv("MMS_FLAGS")) : 0, Core::kBlocks * context.multiprocessors};
   launch_with_shared<implicit_gemm_kernel<Core>>(context, ceil_div(job.table.rows, Core::kRows) * plan.column_tiles,
                                                  Core::kThreads, sizeof(typename Core::Shared), job, plan);
 }

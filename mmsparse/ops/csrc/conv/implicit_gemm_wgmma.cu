@@ -34,15 +34,20 @@ void launch(const Context& context, const ConvJob& job) {
   launch_implicit_gemm<WgmmaCore<T, kSlices, kColumns, kStages, kInFlight>>(context, job);
 }
 
+// Chosen by timing every layer of the benchmark networks. Tall tiles read the weight less often;
+// with few rows, short ones spread the work over the card, and more stages hide their latency.
 template <class T>
 void launch_typed(const Context& context, const ConvJob& job) {
-  const int channels = job.out.channels;
-  if (channels <= 16) return launch<T, 1, 16, 2>(context, job);
-  if (channels <= 32) return launch<T, 1, 32, 2>(context, job);
-  if (channels <= 64) return launch<T, 2, 64, 2>(context, job);
+  const int channels = job.out.channels, rows_each = job.table.rows / context.multiprocessors;
+  if (channels <= 16) return rows_each < 512 ? launch<T, 1, 16, 4>(context, job) : launch<T, 2, 16, 2>(context, job);
+  if (channels <= 32) return rows_each < 768 ? launch<T, 1, 32, 3>(context, job) : launch<T, 2, 32, 2>(context, job);
+  if (channels <= 64) return rows_each < 768 ? launch<T, 1, 64, 3>(context, job) : launch<T, 2, 64, 2>(context, job);
   if (channels <= 96) return launch<T, 2, 96, 3>(context, job);
-  if (channels % 256) return launch<T, 2, 128, 3>(context, job);
-  launch<T, 3, 256, 3>(context, job);
+  const bool long_sums = job.table.volume * job.features.channels > 1024;
+  if (rows_each * ceil_div(channels, 128) < 400 && long_sums) return launch<T, 1, 128, 4>(context, job);
+  if (channels % 256 == 0 && rows_each >= 200) return launch<T, 2, 256, 4, 1>(context, job);
+  if (channels % 192 == 0 && rows_each >= 200) return launch<T, 3, 192, 4, 1>(context, job);
+  launch<T, 2, 128, 3>(context, job);
 }
 
 }  // namespace

@@ -125,7 +125,7 @@ struct Gatherer {
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
-    pair_gemm_kernel(const __grid_constant__ PairGemm gemm, int input_tiles, int tiles, bool fence) {
+    pair_gemm_kernel(const __grid_constant__ PairGemm gemm, int input_tiles, int tiles) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<PairGemmShared<Core>*>(shared_bytes);
   const WeightGradJob& job = gemm.job;
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   Core core(shared.stages);
   const Gatherer<Core, Core::kOutputs, true> grad(job.grad, first_output, !job.swapped, shared.stages);
   const Gatherer<Core, Core::kInputs, false> features(job.features, first_input, job.swapped, shared.stages);
-  run_pipeline(core, chunks, fence, [&](uint32_t chunk, int stage) {
+  run_pipeline(core, chunks, [&](uint32_t chunk, int stage) {
     int grad_rows[grad.kOwnPairs], feature_rows[features.kOwnPairs];
     grad.read(shared.pairs[chunk % kPairRing], grad_rows);
     features.read(shared.pairs[chunk % kPairRing], feature_rows);
@@ -177,8 +177,6 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   });
 }
 
-inline int sweep_waves() { const char* text = getenv("MMS_WAVES"); return text ? atoi(text) : 0; }
-
 template <class Core>
 PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob& job) {
   const int volume = job.result.volume;
@@ -187,12 +185,12 @@ PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob&
   const int64_t wave = int64_t(resident) * context.multiprocessors;
   // Each offset rounds its share up, so there should be several splits for each, in whole waves.
   const int64_t wanted = std::min(4 * volume, volume + 128);
-  const int splits = sweep_waves() ? std::max<int>(volume + 1, sweep_waves() * wave / tiles) : int(std::max(wanted, round_up(wanted * tiles, wave) / tiles));
+  const int splits = int(std::max(wanted, round_up(wanted * tiles, wave) / tiles));
   return {splits, [](const Context& context, const PairGemm& gemm) {
             const int input_tiles = int(ceil_div(gemm.job.features.channels, Core::kInputs));
             const int tiles = int(ceil_div(gemm.job.grad.channels, Core::kOutputs)) * input_tiles;
             launch_with_shared<pair_gemm_kernel<Core>>(context, gemm.splits * tiles, Core::kThreads,
-                                                       sizeof(PairGemmShared<Core>), gemm, input_tiles, tiles, !getenv("MMS_NOFENCE"));
+                                                       sizeof(PairGemmShared<Core>), gemm, input_tiles, tiles);
           }};
 }
 

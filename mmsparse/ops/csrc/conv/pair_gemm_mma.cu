@@ -1,4 +1,4 @@
-// The weight gradient on mma.sync: for every card and type, and for narrow layers on Hopper too.
+// The weight gradient on mma.sync, for every card from sm_75 on and every type.
 #include "conv/pair_gemm.cuh"
 
 namespace mmsparse::cuda {
@@ -124,9 +124,6 @@ PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
 }  // namespace
 
 PairGemmKernel choose_pair_gemm_mma(const Context& context, const WeightGradJob& job) {
-#if __has_include("sweep_pair_mma.inc")
-#include "sweep_pair_mma.inc"
-#endif
   if (job.dtype == DType::Float32 && !job.tf32) return choose_typed<float, true>(context, job);
   PairGemmKernel kernel;
   dispatch_floating(job.dtype, [&](auto zero) { kernel = choose_typed<decltype(zero), false>(context, job); });

@@ -53,21 +53,21 @@ PairGemmKernel kernel(const Context& context, const WeightGradJob& job) {
   return pair_gemm_kernel_for<WgmmaCore<T, kOutputs, kInputs, kPairs, kStages, kInFlight>>(context, job);
 }
 
+// Chosen by timing every layer of the benchmark networks. Wide tiles gather each row less often,
+// and small ones write less in partial sums. Channels that a tile lacks cost no memory traffic.
 template <class T>
 PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
   const int inputs = job.features.channels, outputs = job.grad.channels;
-  if (outputs <= 64 && inputs <= 64) return kernel<T, 64, 64, 64, 3>(context, job);
-  if (inputs <= 128 || inputs % 256 == 128) return kernel<T, 128, 128, 64, 3>(context, job);
-  return kernel<T, 128, 256, 64, 4>(context, job);
+  const bool few_pairs = job.lists.capacity < 1500 * context.multiprocessors;
+  if (std::min(inputs, outputs) <= 64 || (few_pairs && outputs <= 128)) return kernel<T, 64, 64, 128, 3>(context, job);
+  if (inputs % 256 == 0 && !few_pairs) return kernel<T, 128, 256, 64, 4, 1>(context, job);
+  if (inputs == 192) return kernel<T, 128, 192, 64, 5, 1>(context, job);
+  return kernel<T, 128, 128, 64, 3>(context, job);
 }
 
 }  // namespace
 
 PairGemmKernel choose_pair_gemm_wgmma(const Context& context, const WeightGradJob& job) {
-#if __has_include("sweep_pair_wgmma.inc")
-#include "sweep_pair_wgmma.inc"
-#endif
-  if (std::max(job.features.channels, job.grad.channels) <= 32) return choose_pair_gemm_mma(context, job);
   return job.dtype == DType::Float16 ? choose_typed<__half>(context, job) : choose_typed<__nv_bfloat16>(context, job);
 }
 

@@ -19,7 +19,7 @@ constexpr int kLookAhead = Core::kStages - 1 - Core::kInFlight;
 // fetch(chunk, stage) starts a chunk's copies, and says whether this warp needs to multiply it.
 // A stage is named by its offset in bytes.
 template <class Core, class Fetch>
-__device__ __forceinline__ void run_pipeline(Core& core, int chunks, bool fence, Fetch fetch) {
+__device__ __forceinline__ void run_pipeline(Core& core, int chunks, Fetch fetch) {
   constexpr int kAhead = kLookAhead<Core>;
   static_assert(kAhead >= 1);
   const auto next = [](int stage) { return stage == (Core::kStages - 1) * Core::kStageBytes ? 0 : stage + Core::kStageBytes; };
@@ -35,7 +35,7 @@ __device__ __forceinline__ void run_pipeline(Core& core, int chunks, bool fence,
   for (int chunk = kAhead; chunk < chunks + kAhead; ++chunk, needed >>= 1) {
     const bool multiplies = !Core::kSkips || needed & 1;
     wait_copies<kAhead - 1>();
-    if constexpr (Core::kAsync) Core::publish_copies(fence);
+    if constexpr (Core::kAsync) Core::publish_copies();
     __syncthreads();
     if (Core::kAsync && multiplies) core.multiply(reading);
     if (chunk < chunks) needed |= fetch(chunk, writing) << kAhead;

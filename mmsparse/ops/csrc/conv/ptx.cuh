@@ -40,6 +40,10 @@ __device__ __forceinline__ void copy_segment(uint32_t to, const char* from, bool
 #endif
 }
 
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // from + row * pitch, in one instruction.
 __device__ __forceinline__ const char* row_address(const char* from, uint32_t row, uint32_t pitch) {
   const char* address;

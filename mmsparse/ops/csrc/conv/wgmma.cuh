@@ -64,8 +64,8 @@ struct AsyncCore {
   static constexpr bool kAsync = true;
   static constexpr int kInFlight = kInFlight_;
 
-  static __device__ __forceinline__ void publish_copies(bool fence) {
-    if (fence) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  static __device__ __forceinline__ void publish_copies() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   static __device__ __forceinline__ void begin_products() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -21,22 +21,24 @@ PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& s
   return {pairs.as<Pair>(), int(pairs.shape[0]), starts.as<int>()};
 }
 
-void transpose_table(const Tensor& table, const Tensor& out) {
+void transpose_table(const Tensor& table, const Tensor& count, const Tensor& out) {
   Call call("transpose_table", table);
   const Table cells = read_table(call, "table", table);
   call.expect("out", out, DType::Int32, {kAny, cells.volume});
   const int sources = read_table(call, "out", out).rows;
-  MMS_RUN(call, transpose_table, cells, out.as<int>(), sources);
+  const Rows rows = call.rows(table, count);
+  MMS_RUN(call, transpose_table, cells, rows, out.as<int>(), sources);
 }
 
-void pair_lists(const Tensor& table, const Tensor& pairs, const Tensor& starts) {
+void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs, const Tensor& starts) {
   Call call("pair_lists", table);
   const Table cells = read_table(call, "table", table);
   const PairLists lists = read_pair_lists(call, pairs, starts, cells.volume);
   const int counts = int(ceil_div(cells.rows, kPairRunRows) * cells.volume + 1);
   const int64_t count_bytes = round_up(counts * sizeof(int), 256);
   char* scratch = call.scratch(count_bytes + MMS_IF_CUDA(call, cuda::scan_workspace_bytes(counts), 0));
-  MMS_RUN(call, pair_lists, cells, lists, reinterpret_cast<int*>(scratch), scratch + count_bytes);
+  const Rows rows = call.rows(table, count);
+  MMS_RUN(call, pair_lists, cells, rows, lists, reinterpret_cast<int*>(scratch), scratch + count_bytes);
 }
 
 void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order) {

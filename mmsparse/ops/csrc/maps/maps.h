@@ -39,8 +39,8 @@ struct OrderJob {
 };
 
 MMS_LAUNCHERS(
-    void transpose_table(const Context&, const Table& table, int* out, int sources);
-    void pair_lists(const Context&, const Table& table, const PairLists& lists, int* run_counts,
+    void transpose_table(const Context&, const Table& table, const Rows& rows, int* out, int sources);
+    void pair_lists(const Context&, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
                     void* scan_workspace);)
 namespace cuda {
 void row_order(const Context&, const OrderJob& job);
@@ -50,8 +50,8 @@ class Call;
 Table read_table(const Call& call, const char* name, const Tensor& table);
 PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts, int64_t volume);
 
-void transpose_table(const Tensor& table, const Tensor& out);
-void pair_lists(const Tensor& table, const Tensor& pairs, const Tensor& starts);
+void transpose_table(const Tensor& table, const Tensor& count, const Tensor& out);
+void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs, const Tensor& starts);
 void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order);
 
 template <class Module>

@@ -6,11 +6,11 @@
 
 namespace mmsparse::cpu {
 
-void transpose_table(const Context& context, const Table& table, int* out, int sources) {
+void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out, int sources) {
   const int volume = table.volume;
   parallel_for(context, int64_t(sources) * volume, 1 << 16,
                [&](int64_t begin, int64_t end) { std::fill(out + begin, out + end, -1); });
-  parallel_for(context, table.rows, 4096, [&](int begin, int end) {
+  parallel_for(context, rows.live(), 4096, [&](int begin, int end) {
     for (int row = begin; row < end; ++row)
       for (int k = 0; k < volume; ++k) {
         const int source = table.cells[row * volume + k];
@@ -19,10 +19,10 @@ void transpose_table(const Context& context, const Table& table, int* out, int s
   });
 }
 
-void pair_lists(const Context& context, const Table& table, const PairLists& lists, int* run_counts,
+void pair_lists(const Context& context, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
                 void*) {
-  const int volume = table.volume, runs = int(ceil_div(table.rows, kPairRunRows));
-  parallel_for(context, table.rows, kPairRunRows, [&](int begin, int end) {
+  const int volume = table.volume, runs = int(ceil_div(rows.live(), kPairRunRows));
+  parallel_for(context, rows.live(), kPairRunRows, [&](int begin, int end) {
     for (int k = 0; k < volume; ++k) {
       int count = 0;
       for (int row = begin; row < end; ++row) count += table.cells[row * volume + k] >= 0;
@@ -32,7 +32,7 @@ void pair_lists(const Context& context, const Table& table, const PairLists& lis
   run_counts[volume * runs] = 0;
   std::exclusive_scan(run_counts, run_counts + volume * runs + 1, run_counts, 0);
   for (int k = 0; k <= volume; ++k) lists.starts[k] = run_counts[k * runs];
-  parallel_for(context, table.rows, kPairRunRows, [&](int begin, int end) {
+  parallel_for(context, rows.live(), kPairRunRows, [&](int begin, int end) {
     for (int k = 0; k < volume; ++k) {
       const int* run = run_counts + k * runs + begin / kPairRunRows;
       const int stop = std::min(run[1], lists.capacity);

@@ -8,9 +8,9 @@ namespace {
 constexpr int kWarps = kBlock / 32;
 static_assert(kPairRunRows == kBlock);
 
-__global__ void transpose_kernel(const Table table, int* out, int sources) {
+__global__ void transpose_kernel(const Table table, const Rows rows, int* out, int sources) {
   const unsigned cell = item_index(), volume = table.volume;
-  if (cell / volume >= table.rows) return;
+  if (cell / volume >= rows.live()) return;
   const int source = table.cells[cell];
   if (in_range(source, sources)) out[source * volume + cell % volume] = cell / volume;
 }
@@ -18,14 +18,14 @@ __global__ void transpose_kernel(const Table table, int* out, int sources) {
 // A block takes a run of rows and up to 32 offsets. It counts their pairs, or, once the counts
 // have been summed, writes them.
 template <bool kWrite>
-__global__ void pair_kernel(const Table table, const PairLists lists, int* run_counts, int runs) {
+__global__ void pair_kernel(const Table table, const Rows rows, const PairLists lists, int* run_counts, int runs) {
   __shared__ int cells[kPairRunRows][33];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_row = blockIdx.x * kPairRunRows, first_offset = blockIdx.y * 32;
-  const int offsets = min(32, table.volume - first_offset);
+  const int live = rows.live(), offsets = min(32, table.volume - first_offset);
 #pragma unroll 16
   for (int r = warp; r < kPairRunRows; r += kWarps) {
-    const bool inside = lane < offsets && first_row + r < table.rows;
+    const bool inside = lane < offsets && first_row + r < live;
     cells[r][lane] = inside ? table.cells[(first_row + r) * table.volume + first_offset + lane] : -1;
   }
   __syncthreads();
@@ -53,19 +53,19 @@ __global__ void pair_kernel(const Table table, const PairLists lists, int* run_c
 
 }  // namespace
 
-void transpose_table(const Context& context, const Table& table, int* out, int sources) {
+void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out, int sources) {
   fill_bytes(context, out, 0xff, int64_t(sources) * table.volume * sizeof(int));
-  launch_items(context, transpose_kernel, table.rows * table.volume, table, out, sources);
+  launch_items(context, transpose_kernel, table.rows * table.volume, table, rows, out, sources);
 }
 
-void pair_lists(const Context& context, const Table& table, const PairLists& lists, int* run_counts,
+void pair_lists(const Context& context, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
                 void* scan_workspace) {
   const int runs = int(ceil_div(table.rows, kPairRunRows));
   if (!runs) return fill_bytes(context, lists.starts, 0, (table.volume + 1) * sizeof(int));
   const dim3 grid(runs, ceil_div(table.volume, 32));
-  pair_kernel<false><<<grid, kBlock, 0, stream_of(context)>>>(table, lists, run_counts, runs);
+  pair_kernel<false><<<grid, kBlock, 0, stream_of(context)>>>(table, rows, lists, run_counts, runs);
   exclusive_sum(context, run_counts, run_counts, table.volume * runs + 1, scan_workspace);
-  pair_kernel<true><<<grid, kBlock, 0, stream_of(context)>>>(table, lists, run_counts, runs);
+  pair_kernel<true><<<grid, kBlock, 0, stream_of(context)>>>(table, rows, lists, run_counts, runs);
 }
 
 }  // namespace mmsparse::cuda

@@ -11,7 +11,8 @@ enum Statistic { kMean, kInverseStd, kScale, kBeta, kStatistics };
 
 struct NormShape {
   DType dtype;
-  int rows, channels;
+  Rows rows;
+  int channels;
   bool training;  // statistics come from the batch
   bool relu;
   void* statistics;  // of the accumulator type, like `partials`
@@ -30,7 +31,8 @@ struct NormJob : NormShape {
   template <class Sum, class Read, class Write>
   MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read, Write write) const {
     double mean = read(running_mean, 0.0), variance = read(running_var, 1.0);
-    if (training) {
+    const int rows = this->rows.live();
+    if (training && rows) {
       const double shift = sum / rows, spread = squares / rows - shift * shift;
       const double kept_mean = (1 - momentum) * mean, kept_variance = (1 - momentum) * variance;
       mean = pivot + shift;
@@ -61,10 +63,11 @@ struct NormGradJob : NormShape {
   template <class Sum, class Write>
   MMS_INLINE void finish(int c, double sum, double moment, Write write) const {
     const double inverse_std = static_cast<const Sum*>(statistics)[kInverseStd * channels + c];
+    const int rows = this->rows.live();
     if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
     if (grad_beta.data) write(grad_beta, sum);
-    terms<Sum>()[c] = Sum(training ? sum / rows : 0);
-    terms<Sum>()[channels + c] = Sum(training ? moment * inverse_std * inverse_std / rows : 0);
+    terms<Sum>()[c] = Sum(training && rows ? sum / rows : 0);
+    terms<Sum>()[channels + c] = Sum(training && rows ? moment * inverse_std * inverse_std / rows : 0);
   }
   template <class Sum>
   MMS_INLINE Sum* terms() const {
@@ -76,10 +79,10 @@ MMS_SIMD_LAUNCHERS(
     void batch_norm(const Context&, const NormJob& job);
     void batch_norm_backward(const Context&, const NormGradJob& job);)
 
-void batch_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
+void batch_norm(const Tensor& x, const Tensor& count, const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
                 const Tensor& running_var, const Tensor& batches_tracked, bool training, double momentum,
                 double eps, const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics);
-void batch_norm_backward(const Tensor& x, const Tensor& grad, const Tensor& out, const Tensor& statistics,
+void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& grad, const Tensor& out, const Tensor& statistics,
                          bool training, bool relu, const Tensor& grad_x, const Tensor& grad_residual,
                          const Tensor& grad_gamma, const Tensor& grad_beta);
 

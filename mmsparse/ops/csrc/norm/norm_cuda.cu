@@ -25,14 +25,15 @@ struct Place {
   // Calls load(i, element) for a few rows, then use(i, element) for the same ones.
   template <bool kBackwards, int kRows, class Load, class Use>
   __device__ __forceinline__ void sweep(const NormShape& shape, Load load, Use use) const {
-    const auto element = [&](int row) { return int64_t(kBackwards ? shape.rows - 1 - row : row) * shape.channels + channel; };
-    for (int row = blockIdx.x * slots * kRows + slot; row < shape.rows; row += gridDim.x * slots * kRows) {
+    const int rows = shape.rows.live();
+    const auto element = [&](int row) { return int64_t(kBackwards ? rows - 1 - row : row) * shape.channels + channel; };
+    for (int row = blockIdx.x * slots * kRows + slot; row < rows; row += gridDim.x * slots * kRows) {
       MMS_UNROLL
       for (int i = 0; i < kRows; ++i)
-        if (row + i * slots < shape.rows) load(i, element(row + i * slots));
+        if (row + i * slots < rows) load(i, element(row + i * slots));
       MMS_UNROLL
       for (int i = 0; i < kRows; ++i)
-        if (row + i * slots < shape.rows) use(i, element(row + i * slots));
+        if (row + i * slots < rows) use(i, element(row + i * slots));
     }
   }
 
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(kBlock) grad_input_kernel(const NormGradJob jo
 template <class Job>
 void launch_three(const Context& context, const Job& job, int width, void (*sums)(Job), void (*totals)(Job), void (*result)(Job)) {
   const int lanes = job.channels / width, slots = std::max(1, kBlock / lanes);
-  const int blocks = std::min<int64_t>(ceil_div(job.rows, slots * kRowsAtOnce), 12 * context.multiprocessors);
+  const int blocks = std::min<int64_t>(ceil_div(job.rows.capacity, slots * kRowsAtOnce), 12 * context.multiprocessors);
   if (job.parts) sums<<<dim3(job.parts, ceil_div(lanes, kSumThreads)), kSumThreads, 0, stream_of(context)>>>(job);
   totals<<<ceil_div(job.channels, 8), kBlock, 0, stream_of(context)>>>(job);
   result<<<dim3(blocks, ceil_div(lanes, kBlock)), kBlock, 0, stream_of(context)>>>(job);

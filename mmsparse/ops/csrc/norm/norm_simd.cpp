@@ -15,7 +15,7 @@ void sum_columns(const Context& context, const NormShape& shape, Add add, Finish
   parallel_for(context, shape.parts, 1, [&](int64_t part, int64_t) {
     T* sums = partials + part * 2 * channels;
     std::fill_n(sums, 2 * channels, T(0));
-    for (int64_t row = part * shape.rows / shape.parts; row < (part + 1) * shape.rows / shape.parts; ++row)
+    for (int64_t row = part * shape.rows.live() / shape.parts; row < (part + 1) * shape.rows.live() / shape.parts; ++row)
       add(row * channels, sums, sums + channels);
   });
   for (int c = 0; c < channels; ++c) {
@@ -30,7 +30,7 @@ void sum_columns(const Context& context, const NormShape& shape, Add add, Finish
 
 template <class Visit>
 void for_each_row(const Context& context, const NormShape& shape, Visit visit) {
-  parallel_for(context, shape.rows, ceil_div(1 << 15, shape.channels), [&](int64_t begin, int64_t end) {
+  parallel_for(context, shape.rows.live(), ceil_div(1 << 15, shape.channels), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) visit(row * shape.channels);
   });
 }
