@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .ext_loader import ext
 
+GATHER, MIRROR, SCATTER = range(3)  # Lookup in coords.h
+
 
 class Rule(NamedTuple):
     """Offset `o` leads from site `x` to `x * stride + o`, or to `(x - o) / stride` if `divide`."""
@@ -66,10 +68,17 @@ def neighbor_table(
     sites: Tensor,  # (N, 1 + D)
     index: Tensor,  # build_index(sites)
     count: Tensor | None = None,  # of the queries
+    mode: int = GATHER,
 ) -> Tensor:
-    """(M, K) int32: the row of `sites` that each offset leads to from each query, or -1."""
-    table = queries.new_empty(queries.shape[0], rule.offsets.shape[0])
-    ext.neighbor_table(queries.contiguous(), count, *rule, sites.contiguous(), index, table)
+    """(M, K) int32: the row of `sites` that each offset leads to from each query, or -1.
+
+    MIRROR gives the same with half the work, where the queries are the sites and the offsets
+    reversed are their own negatives. SCATTER gives the transposed table, (N, K).
+    """
+    table = queries.new_empty(
+        (sites if mode == SCATTER else queries).shape[0], rule.offsets.shape[0]
+    )
+    ext.neighbor_table(queries.contiguous(), count, *rule, sites.contiguous(), index, mode, table)
     return table
 
 

@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..ops.coords import build_index, neighbor_table, rank_sites, unique_coords
+from ..ops.coords import (
+    GATHER,
+    MIRROR,
+    SCATTER,
+    build_index,
+    neighbor_table,
+    rank_sites,
+    unique_coords,
+)
 from ..ops.kernel_map import KernelMap
 from .kernel_spec import MAX_AXES, KernelSpec, output_shape, per_axis, rules
 
@@ -108,14 +116,21 @@ class CoordSet:
         """A new map from these sites onto given ones."""
         self._require_axes(spec)
         rule = rules(spec, self.coords.device)
-        index = self._indexed()
-        table = neighbor_table(outputs.coords, rule.to_inputs, self.coords, index, outputs._count)
+        symmetric = rule.symmetric and outputs is self
+        if spec.kind == "regular":  # few offsets lead on from an input, and all back from an output
+            index, count = outputs._indexed(), self._count
+            table = neighbor_table(
+                self.coords, rule.to_outputs, outputs.coords, index, count, SCATTER
+            )
+        else:
+            index, count, mode = self._indexed(), outputs._count, MIRROR if symmetric else GATHER
+            table = neighbor_table(outputs.coords, rule.to_inputs, self.coords, index, count, mode)
         self.check()
         outputs.check()
         return KernelMap(
             table,
             len(self),
-            symmetric=rule.symmetric and outputs is self,
+            symmetric=symmetric,
             fan_out=rule.fan_out,
             input_count=self._count,
             output_count=outputs._count,

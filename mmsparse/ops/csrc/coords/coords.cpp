@@ -81,7 +81,7 @@ void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds, 
 
 void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& offsets,
                     const Ints& stride, bool divide, const Tensor& sites, const Tensor& index,
-                    const Tensor& table) {
+                    int mode, const Tensor& table) {
   Call call("neighbor_table", queries);
   const LookupJob job{read_coords(call, "queries", queries),
                       read_coords(call, "sites", sites, queries.shape[1]),
@@ -89,8 +89,13 @@ void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& of
                       call.rows(sites).capacity,
                       read_rule(call, offsets, stride, divide, queries),
                       read_index(call, index, sites.shape[0]),
+                      Lookup(mode),
                       table.as<int>()};
-  call.expect("table", table, DType::Int32, {queries.shape[0], job.rule.volume});
+  call.check(mode >= 0 && mode <= int(Lookup::Scatter), "unknown mode");
+  call.check(job.mode != Lookup::Mirror || (queries.shape[0] == sites.shape[0] && job.rule.volume % 2),
+             "only a set's own kernel of odd volume can be mirrored");
+  call.check(job.cells() <= kMaxTableSize, "the table would have more than ", kMaxTableSize, " cells");
+  call.expect("table", table, DType::Int32, {job.cells() / job.rule.volume, job.rule.volume});
   MMS_RUN(call, neighbor_table, job);
 }
 

@@ -25,18 +25,37 @@ struct IndexJob {
   }
 };
 
+// What a query's neighbour through offset k is written as. All but the first save lookups.
+enum class Lookup {
+  Gather,   // table[query, k] = site
+  Mirror,   // the same, for a set's own symmetric kernel: half the offsets give the other half
+  Scatter,  // table[site, k] = query
+};
+
 struct LookupJob {
   Coords queries, sites;
   Rows rows;  // of the queries
   int site_count;
   Rule rule;
   SiteIndex index;
-  int* table;  // (rows, volume)
+  Lookup mode;
+  int* table;
+
+  MMS_INLINE int64_t cells() const { return int64_t(mode == Lookup::Scatter ? site_count : rows.capacity) * rule.volume; }
+  // A mirrored kernel's centre comes last.
+  MMS_INLINE int offsets_to_try() const { return mode == Lookup::Mirror ? rule.volume / 2 + 1 : rule.volume; }
 
   template <int W>
-  MMS_INLINE int find(Site<W> site, int k) const {
-    if (!rule.step(site, k)) return -1;
-    return index.find(site, site_count, [&](int id) { return sites.load<W>(id); });
+  MMS_INLINE int find(const Site<W>& site, SiteIndex::Probe probe) const {
+    return index.find(site, probe, site_count, [&](int id) { return sites.load<W>(id); });
+  }
+
+  // Cells that this is not called for must hold -1 already.
+  MMS_INLINE void record(int query, int k, int site) const {
+    if (mode != Lookup::Scatter) table[query * rule.volume + k] = site;
+    if (mode == Lookup::Gather || site < 0) return;
+    if (mode == Lookup::Scatter) table[site * rule.volume + k] = query;
+    else if (2 * k + 1 != rule.volume) table[site * rule.volume + (rule.volume - 1 - k)] = query;
   }
 };
 
@@ -90,7 +109,7 @@ using Ints = std::vector<int64_t>;
 void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds, const Tensor& index);
 void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& offsets,
                     const Ints& stride, bool divide, const Tensor& sites, const Tensor& index,
-                    const Tensor& table);
+                    int mode, const Tensor& table);
 // `ranking` is (2 * words + 1,) int32 and ends with the number of sites, of which there may be
 // at most `most`.
 void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets, const Ints& stride,

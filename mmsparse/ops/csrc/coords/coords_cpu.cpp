@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstring>
+#include <vector>
 
 #include "common/cpu.h"
 #include "coords/coords.h"
@@ -7,12 +7,70 @@
 namespace mmsparse::cpu {
 namespace {
 
-constexpr int kRowGrain = 1024;
+constexpr int kRowGrain = 512, kSlotGrain = 4096;
 
 void clear(const Context& context, SiteIndex::Entry* entries, int64_t count) {
   parallel_for(context, count, 1 << 15, [&](int64_t begin, int64_t end) {
     std::fill(entries + begin, entries + end, SiteIndex::kEmpty);
   });
+}
+
+// The offsets that can lead anywhere from a site. Halving an axis rules out those of the wrong
+// parity, which is most of them.
+class Candidates {
+ public:
+  Candidates(const Rule& rule, int offsets) {
+    for (int j = 0; j < rule.axes; ++j) halved_ |= (rule.divide && rule.stride[j + 1] % 2 == 0) << j;
+    by_parity_.resize(halved_ + 1);
+    for (int k = 0; k < offsets; ++k) by_parity_[parity(rule.offsets + k * rule.axes, rule.axes)].push_back(k);
+  }
+
+  template <int W>
+  const std::vector<int>& from(const Site<W>& site) const {
+    return by_parity_[parity(site.at + 1, W - 1)];
+  }
+
+ private:
+  int parity(const int* values, int axes) const {
+    int bits = 0;
+    for (int j = 0; j < axes; ++j) bits |= (values[j] & 1) << j;
+    return bits & halved_;
+  }
+
+  int halved_ = 0;
+  std::vector<std::vector<int>> by_parity_;
+};
+
+// Lookups are queued, so that their entries arrive in the cache before they are read.
+template <int W>
+void look_up_rows(const LookupJob job, const Candidates& candidates, int begin, int end) {
+  struct Pending {
+    Site<W> site;
+    SiteIndex::Probe probe;
+    int row, k;
+  } queue[64];
+  int queued = 0;
+  const auto resolve = [&] {
+    int kept = 0;
+    for (int i = 0; i < queued; ++i) {  // most miss at once, which need not cost a branch
+      queue[kept] = queue[i];
+      kept += job.index.entries[queue[i].probe.slot & job.index.mask] != SiteIndex::kEmpty;
+    }
+    for (int i = 0; i < kept; ++i) job.record(queue[i].row, queue[i].k, job.find(queue[i].site, queue[i].probe));
+    queued = 0;
+  };
+  for (int row = begin; row < end; ++row) {
+    const auto query = job.queries.load<W>(row);
+    for (const int k : candidates.from(query)) {
+      Site<W> site = query;
+      if (!job.rule.step(site, k)) continue;
+      const auto probe = SiteIndex::probe_for(site);
+      __builtin_prefetch(job.index.entries + (probe.slot & job.index.mask));
+      queue[queued++] = {site, probe, row, k};
+      if (queued == int(std::size(queue))) resolve();
+    }
+  }
+  resolve();
 }
 
 }  // namespace
@@ -26,37 +84,31 @@ void build_index(const Context& context, const IndexJob& job) {
   });
 }
 
-void neighbor_table(const Context& context, const LookupJob& shared_job) {
-  const int live = shared_job.rows.live(), volume = shared_job.rule.volume;
-  std::fill(shared_job.table + live * volume, shared_job.table + shared_job.rows.capacity * volume, -1);
-  dispatch_columns(shared_job.queries.columns, [&](auto width) {
-    parallel_for(context, live, kRowGrain, [&](int begin, int end) {
-      const LookupJob job = shared_job;  // a copy cannot alias the table
-      for (int row = begin; row < end; ++row) {
-        const auto site = job.queries.load<width()>(row);
-        for (int k = 0; k < volume; ++k) job.table[row * volume + k] = job.find(site, k);
-      }
-    });
+void neighbor_table(const Context& context, const LookupJob& job) {
+  parallel_for(context, job.cells(), 1 << 16, [&](int64_t begin, int64_t end) { std::fill(job.table + begin, job.table + end, -1); });
+  const Candidates candidates(job.rule, job.offsets_to_try());
+  dispatch_columns(job.queries.columns, [&](auto width) {
+    parallel_for(context, job.rows.live(), kRowGrain, [&](int begin, int end) { look_up_rows<width()>(job, candidates, begin, end); });
   });
 }
 
 void rank_sites(const Context& context, const SitesJob& job, void*) {
   const int64_t entries = int64_t(job.index.mask) + 1;
   clear(context, job.index.entries, entries);
+  const Candidates candidates(job.rule, job.rule.volume);
   dispatch_columns(job.coords.columns, [&](auto width) {
     parallel_for(context, job.rows.live(), kRowGrain, [&](int begin, int end) {
       for (int row = begin; row < end; ++row) {
         const auto site = job.coords.load<width()>(row);
-        for (int k = 0; k < job.rule.volume; ++k) job.propose(site, row, k);
+        for (const int k : candidates.from(site)) job.propose(site, row, k);
       }
     });
   });
   std::fill(job.owners, job.owners + job.words, 0);
-  parallel_for(context, entries, 1 << 15, [&](int64_t begin, int64_t end) {
-    for (int64_t slot = begin; slot < end; ++slot) {
-      const int owner = int(job.index.entries[slot]);
-      if (owner >= 0) __atomic_fetch_or(job.owners + owner / 32, 1u << owner % 32, __ATOMIC_RELAXED);
-    }
+  parallel_for(context, entries, kSlotGrain, [&](int64_t begin, int64_t end) {
+    int found[kSlotGrain], count = 0;
+    for (int64_t slot = begin; slot < end; ++slot) count += (found[count] = int(job.index.entries[slot])) >= 0;
+    for (int i = 0; i < count; ++i) __atomic_fetch_or(job.owners + found[i] / 32, 1u << found[i] % 32, __ATOMIC_RELAXED);
   });
   job.ranks[0] = 0;
   for (int word = 0; word < job.words; ++word)

@@ -13,33 +13,20 @@ __global__ void index_kernel(const IndexJob job) {
 
 template <int W>
 __global__ void lookup_kernel(const LookupJob job) {
-  const unsigned cell = item_index(), volume = job.rule.volume;
-  const int row = cell / volume;
+  const unsigned item = item_index(), tried = job.offsets_to_try();
+  const int row = item / tried, k = item % tried;
   if (row >= job.rows.capacity) return;
-  job.table[cell] = row < job.rows.live() ? job.find(job.queries.load<W>(row), cell % volume) : -1;
-}
-
-// A thread takes a row and 32 offsets. Most lead nowhere when dividing, so it first finds those
-// that do, to keep its warp busy while inserting. It also clears owner bits, which saves a launch.
-template <int W>
-__global__ void propose_kernel(const SitesJob job, unsigned groups) {
-  const unsigned item = item_index();
-  if (item < job.words) job.owners[item] = 0;
-  if (item <= job.words) job.ranks[item] = 0;
-  const int row = item / groups, first = item % groups * 32;
-  if (row >= job.rows.live()) return;
-  const Site<W> site = job.coords.load<W>(row);
-  uint32_t leading = 0;
-  for (int k = first; k < min(first + 32, job.rule.volume); ++k) {
-    Site<W> reached = site;
-    leading |= uint32_t(job.rule.step(reached, k)) << (k - first);
+  int found = -1;
+  if (row < job.rows.live()) {
+    Site<W> site = job.queries.load<W>(row);
+    if (job.rule.step(site, k)) found = job.find(site, SiteIndex::probe_for(site));
   }
-  for (; leading; leading &= leading - 1) job.propose(site, row, first + __ffs(leading) - 1);
+  if (found >= 0 || job.mode == Lookup::Gather) job.record(row, k, found);
 }
 
-// The same with a thread for each candidate, which has less latency on small inputs.
+// Also clears the owner bits and their counts, which saves a launch.
 template <int W>
-__global__ void propose_each_kernel(const SitesJob job) {
+__global__ void propose_kernel(const SitesJob job) {
   const unsigned candidate = item_index(), volume = job.rule.volume;
   if (candidate < job.words) job.owners[candidate] = 0;
   if (candidate <= job.words) job.ranks[candidate] = 0;
@@ -77,8 +64,9 @@ void build_index(const Context& context, const IndexJob& job) {
 }
 
 void neighbor_table(const Context& context, const LookupJob& job) {
+  if (job.mode != Lookup::Gather) fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
   dispatch_columns(job.queries.columns, [&](auto width) {
-    launch_items(context, lookup_kernel<width()>, job.rows.capacity * job.rule.volume, job);
+    launch_items(context, lookup_kernel<width()>, job.rows.capacity * job.offsets_to_try(), job);
   });
 }
 
@@ -86,11 +74,7 @@ void rank_sites(const Context& context, const SitesJob& job, void* scan_workspac
   const int64_t entries = int64_t(job.index.mask) + 1;
   fill_bytes(context, job.index.entries, 0xff, entries * 8);
   dispatch_columns(job.coords.columns, [&](auto width) {
-    const int rows = job.rows.capacity, groups = int(ceil_div(job.rule.volume, 32));
-    if (rows < 256 * context.multiprocessors)
-      launch_items(context, propose_each_kernel<width()>, rows * job.rule.volume + 1, job);
-    else
-      launch_items(context, propose_kernel<width()>, rows * groups + 1, job, unsigned(groups));
+    launch_items(context, propose_kernel<width()>, job.rows.capacity * job.rule.volume + 1, job);
   });
   launch_items(context, mark_owners_kernel, entries, job);
   exclusive_sum(context, job.ranks, job.ranks, job.words + 1, scan_workspace);

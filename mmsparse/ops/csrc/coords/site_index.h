@@ -115,8 +115,7 @@ struct SiteIndex {
   }
 
   template <int W, class SiteOf>
-  MMS_INLINE int find(const Site<W>& site, int ids, SiteOf site_of) const {
-    Probe probe = probe_for(site);
+  MMS_INLINE int find(const Site<W>& site, Probe probe, int ids, SiteOf site_of) const {
     for (uint32_t tried = 0; tried <= mask; ++tried, probe.slot += probe.step) {
       const Entry entry = entries[probe.slot & mask];
       if (entry == kEmpty) break;

@@ -78,7 +78,7 @@ __global__ void tally_kernel(const GroupJob job, const Workspace space) {
   if (point >= count) return;
   const Cell cell = cell_of(job, point);
   const int owner =
-      cell.at[1] >= 0 ? space.index.find(cell, count, [&](int id) { return cell_of(job, id); }) : -1;
+      cell.at[1] >= 0 ? space.index.find(cell, SiteIndex::probe_for(cell), count, [&](int id) { return cell_of(job, id); }) : -1;
   space.owners[point] = owner >= 0 ? owner : count;
   space.tally[point] = owner == point;
   if (owner >= 0) atomicAdd(space.tally + count + owner, 1);
