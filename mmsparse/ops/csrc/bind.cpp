@@ -65,9 +65,17 @@ void read_tensor(py::handle object, Tensor& tensor) {
 }
 
 Host::Loan allocate_scratch(int64_t bytes, int device) {
-  dlpack::View like{nullptr, device < 0 ? dlpack::kCpu : dlpack::kCuda, std::max(device, 0), 1, dlpack::kUnsigned, 8, 1, &bytes};
+  dlpack::View like{nullptr,
+                    device < 0 ? dlpack::kCpu : dlpack::kCuda,
+                    std::max(device, 0),
+                    1,
+                    dlpack::kUnsigned,
+                    8,
+                    1,
+                    &bytes};
   dlpack::Owned* owned = nullptr;
-  if (torch.exchange && !torch.exchange->allocate(&like, &owned, nullptr, [](void*, const char*, const char*) {}))
+  if (torch.exchange &&
+      !torch.exchange->allocate(&like, &owned, nullptr, [](void*, const char*, const char*) {}))
     return {static_cast<char*>(owned->view.data) + owned->view.byte_offset, owned, [](void* owner) {
               static_cast<dlpack::Owned*>(owner)->release(static_cast<dlpack::Owned*>(owner));
             }};
@@ -75,7 +83,8 @@ Host::Loan allocate_scratch(int64_t bytes, int device) {
   py::object buffer = torch.allocate(bytes, device);
   Tensor tensor;
   read_tensor(buffer, tensor);
-  return {tensor.data, buffer.release().ptr(), [](void* owner) { Py_DECREF(static_cast<PyObject*>(owner)); }};
+  return {tensor.data, buffer.release().ptr(),
+          [](void* owner) { Py_DECREF(static_cast<PyObject*>(owner)); }};
 }
 
 void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, py::object allocate,

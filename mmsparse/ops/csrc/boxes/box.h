@@ -17,8 +17,10 @@ struct Reals {
     return wide ? static_cast<const double*>(data)[i] : static_cast<const float*>(data)[i];
   }
   MMS_INLINE void store(int64_t i, double value) const {
-    if (wide) static_cast<double*>(data)[i] = value;
-    else static_cast<float*>(data)[i] = float(value);
+    if (wide)
+      static_cast<double*>(data)[i] = value;
+    else
+      static_cast<float*>(data)[i] = float(value);
   }
 };
 
@@ -27,7 +29,8 @@ struct Reach {
   double x, y, half_x, half_y;
 
   MMS_INLINE bool meets(const Reach& other) const {
-    return (fabs(other.x - x) < half_x + other.half_x) & (fabs(other.y - y) < half_y + other.half_y);
+    return (fabs(other.x - x) < half_x + other.half_x) &
+           (fabs(other.y - y) < half_y + other.half_y);
   }
 };
 
@@ -81,7 +84,9 @@ struct BoxRows {
 
 MMS_INLINE double lesser(double a, double b) { return a < b ? a : b; }
 MMS_INLINE double greater(double a, double b) { return a > b ? a : b; }
-MMS_INLINE double clamp_to(double value, double limit) { return lesser(greater(value, -limit), limit); }
+MMS_INLINE double clamp_to(double value, double limit) {
+  return lesser(greater(value, -limit), limit);
+}
 
 // The integral of clamp_to(y, half_h) dx along the part of an edge where |x| <= half_w.
 MMS_INLINE double edge_integral(double x0, double y0, double x1, double y1, double half_w,
@@ -93,7 +98,8 @@ MMS_INLINE double edge_integral(double x0, double y0, double x1, double y1, doub
   const double low = lesser(y_from, y_to), high = greater(y_from, y_to);
   const double bottom = clamp_to(low, half_h), top = clamp_to(high, half_h);
   if (bottom == top) return (to - from) * top;
-  const double sum = bottom * (bottom - low) + (top - bottom) * (top + bottom) / 2 + top * (high - top);
+  const double sum =
+      bottom * (bottom - low) + (top - bottom) * (top + bottom) / 2 + top * (high - top);
   return (to - from) * (sum / (high - low));
 }
 
@@ -128,7 +134,8 @@ MMS_INLINE double overlap_of(const Box& a, const Box& b, Overlap kind) {
   const double shared = shared_area(a, b);
   if (kind == Overlap::Iou3d) {
     const double dz = b.z - a.z;
-    const double rise = lesser(a.height / 2, dz + b.height / 2) - greater(-a.height / 2, dz - b.height / 2);
+    const double rise =
+        lesser(a.height / 2, dz + b.height / 2) - greater(-a.height / 2, dz - b.height / 2);
     const double volume = shared * greater(rise, 0);
     return lesser(volume / greater(a.area() * a.height + b.area() * b.height - volume, 1e-6), 1);
   }

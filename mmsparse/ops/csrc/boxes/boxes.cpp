@@ -13,7 +13,8 @@ Reals read_reals(const Call& call, const char* name, const Tensor& tensor, Shape
   return {tensor.data, wide};
 }
 
-BoxRows read_boxes(const Call& call, const char* name, const Tensor& boxes, Shape shape, bool clockwise) {
+BoxRows read_boxes(const Call& call, const char* name, const Tensor& boxes, Shape shape,
+                   bool clockwise) {
   const Reals values = read_reals(call, name, boxes, shape);
   const int64_t columns = boxes.shape[boxes.ndim - 1];
   call.check(columns == 5 || columns == 7, name, " must have 5 or 7 columns, got ", columns);
@@ -49,8 +50,10 @@ void points_in_boxes(const Tensor& points, const Tensor& boxes, const Tensor& ou
   job.rows = read_boxes(call, "boxes", boxes, {job.samples, kAny, 7}, true);
   job.boxes_each = int(boxes.shape[1]);
   job.all = out.ndim == 3;
-  if (job.all) call.expect("out", out, DType::Int32, {job.samples, job.points_each, boxes.shape[1]});
-  else call.expect("out", out, DType::Int32, {job.samples, job.points_each});
+  if (job.all)
+    call.expect("out", out, DType::Int32, {job.samples, job.points_each, boxes.shape[1]});
+  else
+    call.expect("out", out, DType::Int32, {job.samples, job.points_each});
   if (!out.numel()) return;
   job.out = out.as<int>();
   job.boxes = call.scratch<Box>(job.rows.count);
@@ -86,8 +89,8 @@ void suppress_boxes(const Tensor& boxes, const Tensor& scores, const Tensor& lab
   job.kept = kept.as<int64_t>();
   if (!job.groups) return;
   const int64_t workspace_each = call.on_cuda() ? job.words() * 4 : sizeof(NmsJob::Ranked);
-  job.candidates =
-      reinterpret_cast<Candidate*>(call.scratch(scores.numel() * (sizeof(Candidate) + workspace_each)));
+  job.candidates = reinterpret_cast<Candidate*>(
+      call.scratch(scores.numel() * (sizeof(Candidate) + workspace_each)));
   MMS_RUN(call, suppress_boxes, job, job.candidates + scores.numel());
 }
 

@@ -33,7 +33,9 @@ struct InsideJob {
   bool all;
   int* out;  // a flag for each point and box if `all`, or else each point's first box
 
-  MMS_INLINE const Box* boxes_for(int64_t point) const { return boxes + point / points_each * boxes_each; }
+  MMS_INLINE const Box* boxes_for(int64_t point) const {
+    return boxes + point / points_each * boxes_each;
+  }
   MMS_INLINE int first_box(int64_t point) const {
     const Box* own = boxes_for(point);
     const double x = points[3 * point], y = points[3 * point + 1], z = points[3 * point + 2];
@@ -64,7 +66,9 @@ struct NmsJob {
   int64_t* kept;  // optional, (groups, count + 1): the kept boxes in order; last, their number
   Candidate* candidates;  // scratch, (groups, count)
 
-  MMS_INLINE int64_t row_of(int group, int index) const { return int64_t(group / classes) * count + index; }
+  MMS_INLINE int64_t row_of(int group, int index) const {
+    return int64_t(group / classes) * count + index;
+  }
   MMS_INLINE int64_t score_at(int group, int index) const {
     return row_of(group, index) * classes + group % classes;
   }
@@ -79,7 +83,8 @@ struct NmsJob {
   }
   MMS_INLINE Candidate candidate(int group, int index) const {
     const int64_t row = row_of(group, index);
-    return {rows.load(row), labels ? labels[row] : 0, index, passes(scores[score_at(group, index)])};
+    return {rows.load(row), labels ? labels[row] : 0, index,
+            passes(scores[score_at(group, index)])};
   }
   MMS_INLINE bool suppresses(const Candidate& earlier, const Candidate& later) const {
     return earlier.box.reach.meets(later.box.reach) && earlier.label == later.label &&
@@ -94,10 +99,12 @@ struct NmsJob {
   MMS_INLINE int words() const { return (count + 31) / 32; }
 };
 
+// clang-format off
 MMS_LAUNCHERS(
     void box_overlaps(const Context&, const OverlapJob& job);
     void points_in_boxes(const Context&, const InsideJob& job);
     void suppress_boxes(const Context&, const NmsJob& job, void* workspace);)
+// clang-format on
 
 // Boxes of seven columns give the 3-D IoU. An `out` of one axis pairs the boxes row by row.
 void box_overlaps(const Tensor& first, const Tensor& second, bool over_first, bool clockwise,

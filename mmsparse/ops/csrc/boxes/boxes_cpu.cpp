@@ -38,7 +38,8 @@ void suppress_group(const Context& context, const NmsJob& job, int group, NmsJob
       }
     });
     for (int i = start; i < start + size; ++i)
-      if (candidates[i].live && !suppressed(job, candidates + earlier, kept - earlier, candidates[i]))
+      if (candidates[i].live &&
+          !suppressed(job, candidates + earlier, kept - earlier, candidates[i]))
         candidates[kept++] = candidates[i];
   }
   for (int i = 0; i < kept; ++i) {
@@ -51,9 +52,10 @@ void suppress_group(const Context& context, const NmsJob& job, int group, NmsJob
 }  // namespace
 
 void box_overlaps(const Context& context, const OverlapJob& job) {
-  parallel_for(context, job.first.count + job.second.count, kBoxGrain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) job.prepare(i);
-  });
+  parallel_for(context, job.first.count + job.second.count, kBoxGrain,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t i = begin; i < end; ++i) job.prepare(i);
+               });
   if (job.aligned)
     return parallel_for(context, job.first.count, kBoxGrain, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) job.out.store(row, job.overlap(row, row));
@@ -81,8 +83,10 @@ void points_in_boxes(const Context& context, const InsideJob& job) {
         continue;
       }
       const Box* boxes = job.boxes_for(point);
-      const double x = job.points[3 * point], y = job.points[3 * point + 1], z = job.points[3 * point + 2];
-      for (int box = 0; box < count; ++box) job.out[point * count + box] = boxes[box].holds(x, y, z);
+      const double x = job.points[3 * point], y = job.points[3 * point + 1],
+                   z = job.points[3 * point + 2];
+      for (int box = 0; box < count; ++box)
+        job.out[point * count + box] = boxes[box].holds(x, y, z);
     }
   });
 }
@@ -96,7 +100,8 @@ void suppress_boxes(const Context& context, const NmsJob& job, void* workspace) 
   const int64_t grain = by_group ? ceil_div(256, job.count + 1) : job.groups;
   parallel_for(context, job.groups, grain, [&](int begin, int end) {
     for (int group = begin; group < end; ++group)
-      suppress_group(within, job, group, static_cast<NmsJob::Ranked*>(workspace) + int64_t(group) * job.count);
+      suppress_group(within, job, group,
+                     static_cast<NmsJob::Ranked*>(workspace) + int64_t(group) * job.count);
   });
 }
 

@@ -30,7 +30,8 @@ __global__ void all_boxes_kernel(const InsideJob job) {
   const int64_t pair = item_index(), point = pair / job.boxes_each;
   if (point >= job.samples * job.points_each) return;
   const Box& box = job.boxes_for(point)[pair - point * job.boxes_each];
-  job.out[pair] = box.holds(job.points[3 * point], job.points[3 * point + 1], job.points[3 * point + 2]);
+  job.out[pair] =
+      box.holds(job.points[3 * point], job.points[3 * point + 1], job.points[3 * point + 2]);
 }
 
 // Sorts in one launch: a warp counts the boxes that precede its own. The mask is quadratic anyway.
@@ -114,8 +115,10 @@ void box_overlaps(const Context& context, const OverlapJob& job) {
 void points_in_boxes(const Context& context, const InsideJob& job) {
   const int64_t points = job.samples * job.points_each;
   launch_items(context, prepare_boxes_kernel, job.rows.count, job);
-  if (job.all) launch_items(context, all_boxes_kernel, points * job.boxes_each, job);
-  else launch_items(context, first_box_kernel, points, job);
+  if (job.all)
+    launch_items(context, all_boxes_kernel, points * job.boxes_each, job);
+  else
+    launch_items(context, first_box_kernel, points, job);
 }
 
 void suppress_boxes(const Context& context, const NmsJob& job, void* workspace) {

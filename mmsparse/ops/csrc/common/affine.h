@@ -17,7 +17,9 @@ struct Affine {
   ChannelVector bias, gamma, beta, mean, variance;
   double eps = 0;
 
-  MMS_INLINE bool empty() const { return !bias.data && !gamma.data && !beta.data && !variance.data; }
+  MMS_INLINE bool empty() const {
+    return !bias.data && !gamma.data && !beta.data && !variance.data;
+  }
 
   // read(vector, otherwise) gives this channel's value.
   template <class T, class Read>

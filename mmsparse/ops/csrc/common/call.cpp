@@ -26,7 +26,9 @@ Isa widest_isa() {
 Isa selected_isa = widest_isa();
 std::string selected_cuda = "auto";
 
-std::string device_name(int device) { return device < 0 ? "cpu" : "cuda:" + std::to_string(device); }
+std::string device_name(int device) {
+  return device < 0 ? "cpu" : "cuda:" + std::to_string(device);
+}
 
 std::string shape_text(const int64_t* shape, int ndim) {
   std::string text = "(";
@@ -49,8 +51,10 @@ void select_kernels(const std::string& cpu, const std::string& cuda) {
   int isa = int(widest_isa());
   while (isa >= 0 && cpu != "auto" && cpu != kIsaNames[isa]) --isa;
   if (isa < 0)
-    fail("CPU kernels '", cpu, "' are unknown or too wide for this processor; choose auto, or one of "
-         "baseline, avx2 and avx512 up to ", kIsaNames[int(widest_isa())]);
+    fail("CPU kernels '", cpu,
+         "' are unknown or too wide for this processor; choose auto, or one of "
+         "baseline, avx2 and avx512 up to ",
+         kIsaNames[int(widest_isa())]);
   if (cuda != "auto" && cuda != "mma" && cuda != "turing")
     fail("CUDA kernels '", cuda, "' are unknown; choose auto, mma or turing");
   selected_isa = Isa(isa);
@@ -75,7 +79,8 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), device_(lead.device) {
   context_.stream = host.current_stream(device_);
   previous_device_ = cuda::exchange_device(device_);
 #else
-  fail<std::runtime_error>(op, ": got a CUDA tensor, but mmsparse was built without CUDA. Rebuild it "
+  fail<std::runtime_error>(op,
+                           ": got a CUDA tensor, but mmsparse was built without CUDA. Rebuild it "
                            "with nvcc on the PATH or CUDA_HOME set: pip install -e .");
 #endif
 }
@@ -89,7 +94,8 @@ Call::~Call() {
 
 void Call::check_launch() const {
 #ifdef MMS_WITH_CUDA
-  if (const char* error = cuda::take_error()) fail<std::runtime_error>(op_, ": CUDA error: ", error);
+  if (const char* error = cuda::take_error())
+    fail<std::runtime_error>(op_, ": CUDA error: ", error);
 #endif
 }
 
@@ -109,8 +115,8 @@ void Call::expect(const char* name, const Tensor& tensor, DType dtype, Shape sha
   for (int axis = 0; fits && axis < tensor.ndim; ++axis)
     fits = shape.begin()[axis] == kAny || shape.begin()[axis] == tensor.shape[axis];
   if (!fits)
-    fail(op_, ": ", name, " must have shape ", shape_text(shape.begin(), int(shape.size())), ", got ",
-         shape_text(tensor.shape, tensor.ndim));
+    fail(op_, ": ", name, " must have shape ", shape_text(shape.begin(), int(shape.size())),
+         ", got ", shape_text(tensor.shape, tensor.ndim));
 }
 
 void Call::expect_contiguous(const char* name, const Tensor& tensor, DType dtype) const {
@@ -124,8 +130,9 @@ void Call::expect_contiguous(const char* name, const Tensor& tensor, DType dtype
 DType Call::floating(const char* name, const Tensor& tensor) const {
   const DType narrowest = on_cuda() ? DType::Float16 : DType::Float32;
   if (tensor.dtype < narrowest || tensor.dtype > DType::Float64)
-    fail<TypeError>(op_, ": ", name, " must be ", on_cuda() ? "floating point" : "float32 or float64",
-                    ", got ", name_of(tensor.dtype));
+    fail<TypeError>(op_, ": ", name, " must be ",
+                    on_cuda() ? "floating point" : "float32 or float64", ", got ",
+                    name_of(tensor.dtype));
   return tensor.dtype;
 }
 
@@ -137,7 +144,8 @@ ChannelVector Call::channel_vector(const char* name, const Tensor& tensor, int64
 Rows Call::rows(const Tensor& tensor, const Tensor& count) const {
   constexpr int64_t kMaxRows = INT_MAX / 2;  // leaves room to round up in 32 bits
   expect_optional("count", count, DType::Int32, {1});
-  check(tensor.shape[0] <= kMaxRows, tensor.shape[0], " rows are more than the limit of ", kMaxRows);
+  check(tensor.shape[0] <= kMaxRows, tensor.shape[0], " rows are more than the limit of ",
+        kMaxRows);
   return {int(tensor.shape[0]), count.as<int>()};
 }
 

@@ -59,7 +59,8 @@ class Call {
   // Uninitialised memory from torch's allocator, good until the call ends.
   template <class T = char>
   T* scratch(int64_t count) {
-    return static_cast<T*>(loans_.emplace_back(host.allocate(count * int64_t(sizeof(T)), device_)).data);
+    return static_cast<T*>(
+        loans_.emplace_back(host.allocate(count * int64_t(sizeof(T)), device_)).data);
   }
 
   template <class Launch>
@@ -93,16 +94,15 @@ class Call {
 #endif
 
 // Runs cuda::launcher or cpu::launcher.
-#define MMS_RUN(call, launcher, ...)                       \
+#define MMS_RUN(call, launcher, ...)                            \
   ((call).on_cuda() ? MMS_RUN_CUDA(call, launcher, __VA_ARGS__) \
                     : (call).run_cpu([&] { cpu::launcher((call).context(), __VA_ARGS__); }))
 
 // Runs cuda::launcher, or the build of a *_simd.cpp launcher that suits this processor.
-#define MMS_RUN_SIMD(call, launcher, ...)                       \
-  ((call).on_cuda() ? MMS_RUN_CUDA(call, launcher, __VA_ARGS__) \
-                    : (call).run_cpu([&] {                      \
-                        MMS_PICK_SIMD((call).context().isa, launcher)((call).context(), __VA_ARGS__); \
-                      }))
+#define MMS_RUN_SIMD(call, launcher, ...)                                              \
+  ((call).on_cuda() ? MMS_RUN_CUDA(call, launcher, __VA_ARGS__) : (call).run_cpu([&] { \
+    MMS_PICK_SIMD((call).context().isa, launcher)((call).context(), __VA_ARGS__);      \
+  }))
 #ifdef __x86_64__
 #define MMS_PICK_SIMD(isa, launcher) \
   (isa == Isa::Avx512 ? avx512::launcher : isa == Isa::Avx2 ? avx2::launcher : baseline::launcher)

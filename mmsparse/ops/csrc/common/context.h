@@ -32,13 +32,25 @@ const char* cuda_archs();
 
 // Declares launchers once for the CPU and once for CUDA. Launchers never allocate device memory
 // and never synchronise.
-#define MMS_LAUNCHERS(...)      \
-  namespace cpu { __VA_ARGS__ } \
-  namespace cuda { __VA_ARGS__ }
+#define MMS_LAUNCHERS(...) \
+  namespace cpu {          \
+  __VA_ARGS__              \
+  }                        \
+  namespace cuda {         \
+  __VA_ARGS__              \
+  }
 
 // The same where the CPU side is a *_simd.cpp file, which is compiled once per instruction set.
-#define MMS_SIMD_LAUNCHERS(...)      \
-  namespace baseline { __VA_ARGS__ } \
-  namespace avx2 { __VA_ARGS__ }     \
-  namespace avx512 { __VA_ARGS__ }   \
-  namespace cuda { __VA_ARGS__ }
+#define MMS_SIMD_LAUNCHERS(...) \
+  namespace baseline {          \
+  __VA_ARGS__                   \
+  }                             \
+  namespace avx2 {              \
+  __VA_ARGS__                   \
+  }                             \
+  namespace avx512 {            \
+  __VA_ARGS__                   \
+  }                             \
+  namespace cuda {              \
+  __VA_ARGS__                   \
+  }

@@ -24,7 +24,9 @@ void launch_items(const Context& context, void (*kernel)(Parameters...), int64_t
                   Arguments... arguments) {
   if (items > 0) kernel<<<ceil_div(items, kBlock), kBlock, 0, stream_of(context)>>>(arguments...);
 }
-__device__ __forceinline__ int64_t item_index() { return int64_t(blockIdx.x) * kBlock + threadIdx.x; }
+__device__ __forceinline__ int64_t item_index() {
+  return int64_t(blockIdx.x) * kBlock + threadIdx.x;
+}
 
 inline void fill_bytes(const Context& context, void* data, int value, int64_t bytes) {
   if (bytes > 0) cudaMemsetAsync(data, value, bytes, stream_of(context));
@@ -34,10 +36,14 @@ inline void fill_bytes(const Context& context, void* data, int value, int64_t by
 template <class Body>
 void dispatch_floating(DType dtype, Body body) {
   switch (dtype) {
-    case DType::Float16: return body(__half());
-    case DType::BFloat16: return body(__nv_bfloat16());
-    case DType::Float32: return body(float());
-    default: return body(double());
+    case DType::Float16:
+      return body(__half());
+    case DType::BFloat16:
+      return body(__nv_bfloat16());
+    case DType::Float32:
+      return body(float());
+    default:
+      return body(double());
   }
 }
 
@@ -54,8 +60,9 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 
 // Packs move as integer words: left to itself, the compiler splits 16-bit packs into single values.
 template <int kBytes>
-using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, uint2,
-                                std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+using Word = std::conditional_t<
+    kBytes >= 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
@@ -69,7 +76,8 @@ __device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
 }
 
 __device__ __forceinline__ void store_word(uint4* to, uint4 word) {
-  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(word.x), "r"(word.y),
+               "r"(word.z), "r"(word.w));
 }
 __device__ __forceinline__ void store_word(uint2* to, uint2 word) {
   asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(word.x), "r"(word.y));
@@ -86,7 +94,8 @@ __device__ __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
   W words[sizeof(T) * N / sizeof(W)];
   memcpy(words, &pack, sizeof pack);
   MMS_UNROLL
-  for (int i = 0; i < sizeof words / sizeof(W); ++i) store_word(reinterpret_cast<W*>(to) + i, words[i]);
+  for (int i = 0; i < sizeof words / sizeof(W); ++i)
+    store_word(reinterpret_cast<W*>(to) + i, words[i]);
 }
 
 // Calls body(T(), width) with a compile-time width: 16 bytes of T where rows of `channels` values
@@ -106,10 +115,14 @@ void dispatch_packs(DType dtype, int64_t channels, std::initializer_list<const v
 template <class To>
 __device__ __forceinline__ To load_as(const void* data, DType dtype, int64_t i) {
   switch (dtype) {
-    case DType::Float16: return To(float(static_cast<const __half*>(data)[i]));
-    case DType::BFloat16: return To(float(static_cast<const __nv_bfloat16*>(data)[i]));
-    case DType::Float32: return To(static_cast<const float*>(data)[i]);
-    default: return To(static_cast<const double*>(data)[i]);
+    case DType::Float16:
+      return To(float(static_cast<const __half*>(data)[i]));
+    case DType::BFloat16:
+      return To(float(static_cast<const __nv_bfloat16*>(data)[i]));
+    case DType::Float32:
+      return To(static_cast<const float*>(data)[i]);
+    default:
+      return To(static_cast<const double*>(data)[i]);
   }
 }
 
@@ -121,10 +134,17 @@ __device__ __forceinline__ T read_channel(const ChannelVector& vector, int chann
 template <class From>
 __device__ __forceinline__ void store_as(void* data, DType dtype, int64_t i, From value) {
   switch (dtype) {
-    case DType::Float16: static_cast<__half*>(data)[i] = __half(float(value)); break;
-    case DType::BFloat16: static_cast<__nv_bfloat16*>(data)[i] = __nv_bfloat16(float(value)); break;
-    case DType::Float32: static_cast<float*>(data)[i] = float(value); break;
-    default: static_cast<double*>(data)[i] = double(value);
+    case DType::Float16:
+      static_cast<__half*>(data)[i] = __half(float(value));
+      break;
+    case DType::BFloat16:
+      static_cast<__nv_bfloat16*>(data)[i] = __nv_bfloat16(float(value));
+      break;
+    case DType::Float32:
+      static_cast<float*>(data)[i] = float(value);
+      break;
+    default:
+      static_cast<double*>(data)[i] = double(value);
   }
 }
 

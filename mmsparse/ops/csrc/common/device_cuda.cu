@@ -29,7 +29,8 @@ void describe_device(int device, Context& context) {
     card.device = device;
     int major = 0;
     require(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    require(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    require(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                   device));
     require(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
 #ifdef MMS_WITH_WGMMA
     card.wgmma = major == 9;

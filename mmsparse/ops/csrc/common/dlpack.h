@@ -29,7 +29,8 @@ struct Owned {
 struct ExchangeApi {
   uint32_t major, minor;
   void* older;
-  int (*allocate)(View* like, Owned** out, void* context, void (*report)(void* context, const char* kind, const char* message));
+  int (*allocate)(View* like, Owned** out, void* context,
+                  void (*report)(void* context, const char* kind, const char* message));
   void *export_owned, *import_owned;
   int (*view)(void* object, View* out);
 };

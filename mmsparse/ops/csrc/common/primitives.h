@@ -11,7 +11,7 @@ void exclusive_sum(const Context& context, const int* in, int* out, int count, v
 
 int64_t sort_workspace_bytes(int count);
 // A stable, ascending sort on the low `bits` bits of the keys.
-void sort_pairs(const Context& context, const uint32_t* keys, const int* values, uint32_t* sorted_keys,
-                int* sorted_values, int count, int bits, void* workspace);
+void sort_pairs(const Context& context, const uint32_t* keys, const int* values,
+                uint32_t* sorted_keys, int* sorted_values, int count, int bits, void* workspace);
 
 }  // namespace mmsparse::cuda

@@ -26,16 +26,17 @@ void exclusive_sum(const Context& context, const int* in, int* out, int count, v
 
 int64_t sort_workspace_bytes(int count) {
   size_t bytes = 0;
-  require(cub::DeviceRadixSort::SortPairs(nullptr, bytes, (const uint32_t*)nullptr, (uint32_t*)nullptr,
-                                          (const int*)nullptr, (int*)nullptr, count));
+  require(cub::DeviceRadixSort::SortPairs(nullptr, bytes, (const uint32_t*)nullptr,
+                                          (uint32_t*)nullptr, (const int*)nullptr, (int*)nullptr,
+                                          count));
   return round_up(bytes + 1, 256);
 }
 
-void sort_pairs(const Context& context, const uint32_t* keys, const int* values, uint32_t* sorted_keys,
-                int* sorted_values, int count, int bits, void* workspace) {
+void sort_pairs(const Context& context, const uint32_t* keys, const int* values,
+                uint32_t* sorted_keys, int* sorted_values, int count, int bits, void* workspace) {
   size_t bytes = kAmple;
-  require(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, values, sorted_values,
-                                          count, 0, bits, stream_of(context)));
+  require(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, values,
+                                          sorted_values, count, 0, bits, stream_of(context)));
 }
 
 }  // namespace mmsparse::cuda

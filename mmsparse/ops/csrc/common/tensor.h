@@ -22,12 +22,16 @@ const char* name_of(DType dtype);
 MMS_INLINE int size_of(DType dtype) {
   switch (dtype) {
     case DType::Float16:
-    case DType::BFloat16: return 2;
+    case DType::BFloat16:
+      return 2;
     case DType::Float32:
-    case DType::Int32: return 4;
+    case DType::Int32:
+      return 4;
     case DType::Float64:
-    case DType::Int64: return 8;
-    default: return 1;
+    case DType::Int64:
+      return 8;
+    default:
+      return 1;
   }
 }
 

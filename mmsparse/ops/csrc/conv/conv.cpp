@@ -7,8 +7,8 @@ namespace {
 
 constexpr int64_t kMaxWeightSize = int64_t(1) << 28;
 
-Matrix read_matrix(const Call& call, const char* name, const Tensor& matrix, DType dtype, int64_t rows,
-                   int64_t channels) {
+Matrix read_matrix(const Call& call, const char* name, const Tensor& matrix, DType dtype,
+                   int64_t rows, int64_t channels) {
   call.expect(name, matrix, dtype, {rows, channels});
   return {matrix.data, call.rows(matrix).capacity, int(channels)};
 }
@@ -30,14 +30,14 @@ char* workspace(Call& call, int64_t bytes) { return bytes ? call.scratch(bytes) 
 
 }  // namespace
 
-#define MMS_WORKSPACE(call, bytes, job)                          \
+#define MMS_WORKSPACE(call, bytes, job)                               \
   workspace(call, MMS_IF_CUDA(call, cuda::bytes(call.context(), job), \
                               MMS_PICK_SIMD(call.context().isa, bytes)(call.context(), job)))
 
 void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& table,
-          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out, const Tensor& bias,
-          const Tensor& gamma, const Tensor& beta, const Tensor& mean, const Tensor& variance,
-          double eps, const Tensor& residual, bool relu) {
+          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out,
+          const Tensor& bias, const Tensor& gamma, const Tensor& beta, const Tensor& mean,
+          const Tensor& variance, double eps, const Tensor& residual, bool relu) {
   Call call("sparse_conv", features);
   call.check(use >= 0 && use <= int(WeightUse::Mirrored), "unknown use of the weight");
   ConvJob job{call.floating("features", features), tf32};
@@ -58,7 +58,8 @@ void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& t
                 call.channel_vector("the norm's weight", gamma, outputs),
                 call.channel_vector("the norm's bias", beta, outputs),
                 call.channel_vector("running_mean", mean, outputs),
-                call.channel_vector("running_var", variance, outputs), eps};
+                call.channel_vector("running_var", variance, outputs),
+                eps};
   call.expect_optional("residual", residual, job.dtype, {job.table.rows, outputs});
   job.residual = residual.data;
   job.relu = relu;

@@ -48,16 +48,18 @@ struct WeightGradJob {
 };
 
 // `workspace` has as many bytes as the function beside the launcher says.
+// clang-format off
 MMS_SIMD_LAUNCHERS(
     int64_t conv_workspace_bytes(const Context&, const ConvJob& job);
     void conv(const Context&, const ConvJob& job, char* workspace);
     int64_t weight_grad_workspace_bytes(const Context&, const WeightGradJob& job);
     void weight_grad(const Context&, const WeightGradJob& job, char* workspace);)
+// clang-format on
 
 void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& table,
-          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out, const Tensor& bias,
-          const Tensor& gamma, const Tensor& beta, const Tensor& mean, const Tensor& variance,
-          double eps, const Tensor& residual, bool relu);
+          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out,
+          const Tensor& bias, const Tensor& gamma, const Tensor& beta, const Tensor& mean,
+          const Tensor& variance, double eps, const Tensor& residual, bool relu);
 void conv_weight_grad(const Tensor& features, const Tensor& grad, const Tensor& pairs,
                       const Tensor& starts, bool swapped, bool tf32, const Tensor& out);
 

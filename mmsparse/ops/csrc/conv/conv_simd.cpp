@@ -44,8 +44,10 @@ struct Convolution {
     for (int begin = 0; begin < inputs; begin += 16) {
       const int end = std::min(inputs, begin + 16);
       for (int o = 0; o < used; ++o)
-        for (int i = begin; i < end; ++i) to[i * width + o] = T(from[(first + o) * output_step + i * input_step]);
-      for (int i = begin; i < end; ++i) std::fill(to + i * width + used, to + (i + 1) * width, T(0));
+        for (int i = begin; i < end; ++i)
+          to[i * width + o] = T(from[(first + o) * output_step + i * input_step]);
+      for (int i = begin; i < end; ++i)
+        std::fill(to + i * width + used, to + (i + 1) * width, T(0));
     }
   }
 
@@ -56,7 +58,8 @@ struct Convolution {
     constexpr int R = tile_rows(V);
     for (int first = 0; first < pairs; first += R) {
       if (column == 0)
-        for (int p = first + R; p < std::min(pairs, first + 2 * R); ++p) prefetch_row(sources[p], inputs);
+        for (int p = first + R; p < std::min(pairs, first + 2 * R); ++p)
+          prefetch_row(sources[p], inputs);
       const char* coming = reinterpret_cast<const char*>(next_panel) +
                            int64_t(std::min(first / R, V * kVectorBytes / 32 - 1)) * inputs * 32;
       with_constant<R>(std::min(R, pairs - first), [&](auto rows) {
@@ -64,7 +67,9 @@ struct Convolution {
         std::copy_n(sources + first, rows(), from);
         multiply_tile<rows(), V>([&](int r, int64_t i) { return from[r][i]; }, panel, inputs,
                                  [&](int r) { return targets[first + r] + column; },
-                                 [&](int64_t i) { if (V > 1) __builtin_prefetch(coming + i * 32, 0, 2); });
+                                 [&](int64_t i) {
+                                   if (V > 1) __builtin_prefetch(coming + i * 32, 0, 2);
+                                 });
       });
     }
   }
@@ -98,7 +103,8 @@ struct Convolution {
 
   void finish_row(const T* __restrict sum, int64_t row) const {
     T* __restrict out = static_cast<T*>(job.out.data) + row * outputs;
-    const T* residual = job.residual ? static_cast<const T*>(job.residual) + row * outputs : nullptr;
+    const T* residual =
+        job.residual ? static_cast<const T*>(job.residual) + row * outputs : nullptr;
     const T floor = job.relu ? T(0) : -T(INFINITY);
     for (int c = 0; c < outputs; ++c) {
       const T value = sum[c] * scale[c] + shift[c] + (residual ? residual[c] : T(0));
@@ -113,7 +119,8 @@ struct Convolution {
     const int grain = int(ceil_div(16384, inputs * panels.width()));
     parallel_for(context, volume * panels.count, grain, [&](int begin, int end) {
       dispatch_cpu_floating(job.weight.dtype, [&](auto stored) {
-        for (int i = begin; i < end; ++i) pack_panel<decltype(stored)>(i / panels.count, i % panels.count);
+        for (int i = begin; i < end; ++i)
+          pack_panel<decltype(stored)>(i / panels.count, i % panels.count);
       });
     });
     parallel_for(context, job.rows.live(), block_rows, [&](int begin, int end) {
@@ -126,7 +133,8 @@ struct Convolution {
 
 int64_t conv_workspace_bytes(const Context& context, const ConvJob& job) {
   Carver carver;
-  dispatch_cpu_floating(job.dtype, [&](auto zero) { Convolution<decltype(zero)>(context, job, carver); });
+  dispatch_cpu_floating(job.dtype,
+                        [&](auto zero) { Convolution<decltype(zero)>(context, job, carver); });
   return carver.used;
 }
 

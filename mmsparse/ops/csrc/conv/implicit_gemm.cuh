@@ -25,8 +25,10 @@ template <class T_, int kSlices_, int kColumns_, int kStages_, int kWarpRows_>
 struct GemmTile {
   using T = T_;
   using Sum = Accumulator<T>;
-  static constexpr int kSlices = kSlices_, kColumns = kColumns_, kStages = kStages_, kWarpRows = kWarpRows_;
-  static constexpr int kRows = kSlices * kSliceRows, kWarps = kRows / kWarpRows, kThreads = kWarps * 32;
+  static constexpr int kSlices = kSlices_, kColumns = kColumns_, kStages = kStages_,
+                       kWarpRows = kWarpRows_;
+  static constexpr int kRows = kSlices * kSliceRows, kWarps = kRows / kWarpRows,
+                       kThreads = kWarps * 32;
   static constexpr int kSliceWarps = kWarps / kSlices, kSliceThreads = kSliceWarps * 32;
   static constexpr int kStageBytes = (kRows + kColumns) * 128;
   static constexpr bool kSkips = kSlices > 1;
@@ -64,7 +66,6 @@ struct GemmPlan {
   uint32_t chunk_offsets, chunk_segments;  // a chunk is this many whole offsets, and segments more
   uint32_t reciprocal;                     // 256 / row_segments, rounded up
   bool affine;
-  int flags, lead;
 };
 
 // The position of set bit number `n` of `mask`.
@@ -78,40 +79,35 @@ __device__ __forceinline__ int nth_set_bit(uint32_t mask, int n) {
 
 // Stages the sources of this warp's places, a lane for each offset. Returns the offsets in use.
 template <class Core>
-__device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared, const ConvJob& job, const GemmPlan& plan, int own_row,
-                                                  int first_offset) {
+__device__ __forceinline__ uint32_t stage_sources(typename Core::Shared& shared, const ConvJob& job,
+                                                  int own_row, int first_offset) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const bool has_offset = lane < min(kGroupOffsets, job.table.volume - first_offset);
-  const char* column = reinterpret_cast<const char*>(job.table.cells + first_offset + (has_offset ? lane : 0));
+  const char* column =
+      reinterpret_cast<const char*>(job.table.cells + first_offset + (has_offset ? lane : 0));
   uint32_t sources[Core::kWarpRows], least = ~0u;
   MMS_UNROLL
   for (int r = 0; r < Core::kWarpRows; ++r) {
-    const char* cell = row_address(column, __shfl_sync(kAllLanes, own_row, r), job.table.volume * sizeof(int));
+    const char* cell =
+        row_address(column, __shfl_sync(kAllLanes, own_row, r), job.table.volume * sizeof(int));
     sources[r] = __ldg(reinterpret_cast<const uint32_t*>(cell));
   }
   MMS_UNROLL
   for (int r = 0; r < Core::kWarpRows; r += 4) {
     least = min(min(least, min(sources[r], sources[r + 1])), min(sources[r + 2], sources[r + 3]));
     if (has_offset)
-      *reinterpret_cast<uint4*>(&shared.sources[lane][warp * Core::kWarpRows + r]) = {sources[r], sources[r + 1], sources[r + 2], sources[r + 3]};
-  }
-  if (plan.flags & 3) {
-    const uint32_t rows = has_offset ? job.features.rows : 0;
-    for (uint32_t byte = 0; byte < plan.row_bytes; byte += plan.flags & 1 ? 128 : 64) {
-      const char* from = static_cast<const char*>(job.features.data) + byte;
-      MMS_UNROLL
-      for (int r = 0; r < Core::kWarpRows; ++r)
-        if (sources[r] < rows) prefetch_line(row_address(from, sources[r], plan.row_bytes));
-    }
+      *reinterpret_cast<uint4*>(&shared.sources[lane][warp * Core::kWarpRows + r]) = {
+          sources[r], sources[r + 1], sources[r + 2], sources[r + 3]};
   }
   return __ballot_sync(kAllLanes, has_offset && least < job.features.rows);
 }
 
 template <class Core>
-__device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shared& shared, const ConvJob& job,
-                                                 const GemmPlan& plan, int own_row, int first_offset, int first_channel) {
+__device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shared& shared,
+                                                 const ConvJob& job, const GemmPlan& plan,
+                                                 int own_row, int first_offset, int first_channel) {
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, slice = warp / Core::kSliceWarps;
-  const uint32_t warp_mask = stage_sources<Core>(shared, job, plan, own_row, first_offset);
+  const uint32_t warp_mask = stage_sources<Core>(shared, job, own_row, first_offset);
   if (lane == 0) shared.warp_masks[warp] = warp_mask;
   __syncthreads();
   uint32_t tile_mask = 0, slice_mask = 0;
@@ -124,7 +120,8 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
     tile_mask |= mask;
     if (other == slice) slice_mask = mask;
   }
-  const uint32_t active = __popc(tile_mask), lane_offset = lane < active ? nth_set_bit(tile_mask, lane) : 0;
+  const uint32_t active = __popc(tile_mask),
+                 lane_offset = lane < active ? nth_set_bit(tile_mask, lane) : 0;
 
   // Each thread copies the same segment of every chunk: segment `within` of active offset `nth`.
   const uint32_t segment = threadIdx.x % 8, group = threadIdx.x % Core::kSliceThreads / 8;
@@ -133,12 +130,16 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
   const uint32_t own_places = opaque(slice * kSliceRows + group * Core::kThreadRows);
   const uint32_t rows_to = opaque(stages + swizzled(slice * kSliceRows + group, segment));
   // The weight is copied by a power of two of threads, so that channel_of() splits.
-  constexpr int kColumnStep = std::min({Core::kThreads == 384 ? 32 : Core::kThreads / 8, Core::kColumns, Core::kColumns % 64 ? 32 : 64});
+  constexpr int kColumnStep = std::min({Core::kThreads == 384 ? 32 : Core::kThreads / 8,
+                                        Core::kColumns, Core::kColumns % 64 ? 32 : 64});
   const uint32_t own_channel = first_channel + Core::channel_of(threadIdx.x / 8);
-  const int channels_left = opaque(threadIdx.x / 8 < kColumnStep ? job.weight.outputs - int(own_channel) : 0);
-  const uint32_t weight_to = opaque(stages + Core::kRows * 128 + swizzled(threadIdx.x / 8, segment));
-  const char* weight = opaque(row_address(static_cast<const char*>(job.weight.data) + first_offset * plan.row_bytes,
-                                          own_channel, plan.weight_pitch));
+  const int channels_left =
+      opaque(threadIdx.x / 8 < kColumnStep ? job.weight.outputs - int(own_channel) : 0);
+  const uint32_t weight_to =
+      opaque(stages + Core::kRows * 128 + swizzled(threadIdx.x / 8, segment));
+  const char* weight =
+      opaque(row_address(static_cast<const char*>(job.weight.data) + first_offset * plan.row_bytes,
+                         own_channel, plan.weight_pitch));
 
   run_pipeline(core, (active * plan.row_segments + 7) / 8, [&](int, int stage) {
     const bool inside = nth < active;
@@ -150,13 +151,15 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
       const int rows = inside ? job.features.rows : 0;
       MMS_UNROLL
       for (int r = 0; r < Core::kThreadRows; ++r)
-        copy_segment(rows_to + stage + r * Core::kRowStep * 128, row_address(from, sources[r], plan.row_bytes), in_range(sources[r], rows));
+        copy_segment(rows_to + stage + r * Core::kRowStep * 128,
+                     row_address(from, sources[r], plan.row_bytes), in_range(sources[r], rows));
     }
     const char* from = row_address(weight, k * plan.row_segments + within, 16);
     MMS_UNROLL
     for (int column = 0; column < Core::kColumns; column += kColumnStep)
       if (int(Core::channel_of(column)) < channels_left)
-        copy_segment(weight_to + stage + column * 128, row_address(from, Core::channel_of(column), plan.weight_pitch), inside);
+        copy_segment(weight_to + stage + column * 128,
+                     row_address(from, Core::channel_of(column), plan.weight_pitch), inside);
     nth += plan.chunk_offsets, within += plan.chunk_segments;
     if (within >= plan.row_segments) ++nth, within -= plan.row_segments;
     return needed;
@@ -164,11 +167,12 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
 }
 
 template <bool kEpilogue, class Core>
-__device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared, const ConvJob& job,
-                                           bool affine, int first_channel, bool streams) {
+__device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared,
+                                           const ConvJob& job, bool affine, int first_channel) {
   using T = typename Core::T;
   using Sum = typename Core::Sum;
-  constexpr int kRun = Core::kRun, kRuns = Core::kColumns / (4 * kRun), kRunsAtOnce = kRuns % 2 ? 1 : 2;
+  constexpr int kRun = Core::kRun, kRuns = Core::kColumns / (4 * kRun),
+                kRunsAtOnce = kRuns % 2 ? 1 : 2;
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, own_channel = lane % 4 * kRun;
   const int channels_left = job.out.channels - first_channel - own_channel;
   MMS_UNROLL
@@ -179,14 +183,18 @@ __device__ __forceinline__ void write_tile(const Core& core, const typename Core
     Pack<T, kRun> added[kRunsAtOnce] = {};
     MMS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      if (kEpilogue && job.residual && run % kRunsAtOnce == 0) {  // ahead of the stores, which might alias them
+      if (kEpilogue && job.residual &&
+          run % kRunsAtOnce == 0) {  // ahead of the stores, which might alias them
         MMS_UNROLL
         for (int i = 0; i < kRunsAtOnce; ++i)
-          if ((run + i) * 4 * kRun < channels_left) added[i] = load_pack<kRun>(static_cast<const T*>(job.residual) + start + (run + i) * 4 * kRun);
+          if ((run + i) * 4 * kRun < channels_left)
+            added[i] =
+                load_pack<kRun>(static_cast<const T*>(job.residual) + start + (run + i) * 4 * kRun);
       }
       Sum values[kRun];
       MMS_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = core.sums[eighth / 2][(run * kRun / 2 + i / 2) * 4 + eighth % 2 * 2 + i % 2];
+      for (int i = 0; i < kRun; ++i)
+        values[i] = core.sums[eighth / 2][(run * kRun / 2 + i / 2) * 4 + eighth % 2 * 2 + i % 2];
       if (kEpilogue && affine) {
         const auto scale = load_pack<kRun>(shared.scale + own_channel + run * 4 * kRun);
         const auto shift = load_pack<kRun>(shared.shift + own_channel + run * 4 * kRun);
@@ -199,15 +207,16 @@ __device__ __forceinline__ void write_tile(const Core& core, const typename Core
         const Sum value = kEpilogue ? values[i] + Sum(added[run % kRunsAtOnce][i]) : values[i];
         result[i] = T(kEpilogue && job.relu && value < 0 ? Sum(0) : value);
       }
-      if constexpr (sizeof result == 16) if (streams) { uint4 w; memcpy(&w, &result, 16); if (run * 4 * kRun < channels_left) __stcs((uint4*)(static_cast<T*>(job.out.data) + start + run * 4 * kRun), w); continue; }
-      if (run * 4 * kRun < channels_left) store_pack(static_cast<T*>(job.out.data) + start + run * 4 * kRun, result);
+      if (run * 4 * kRun < channels_left)
+        store_pack(static_cast<T*>(job.out.data) + start + run * 4 * kRun, result);
     }
   }
 }
 
 template <class Core>
 __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
-    implicit_gemm_kernel(const __grid_constant__ ConvJob job, const __grid_constant__ GemmPlan plan) {
+    implicit_gemm_kernel(const __grid_constant__ ConvJob job,
+                         const __grid_constant__ GemmPlan plan) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Core::Shared*>(shared_bytes);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, live = job.rows.live();
@@ -218,21 +227,20 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   if (tile < 0) return;
 
   // Places past the end repeat the last row, and are not written.
-  const int own_place = warp * Core::kWarpRows + lane % Core::kWarpRows, place = tile * Core::kRows + own_place;
+  const int own_place = warp * Core::kWarpRows + lane % Core::kWarpRows,
+            place = tile * Core::kRows + own_place;
   int row = min(place, live - 1);
   if (job.order) row = __ldg(job.order + row);
-  if (plan.flags & 4) {
-    const int later = place - plan.lead * Core::kRows;
-    if (later >= 0) {
-      const int later_row = job.order ? __ldg(job.order + later) : later;
-      if (in_range(later_row, live)) prefetch_line(job.table.cells + later_row * job.table.volume + (lane < 16 ? 0 : job.table.volume - 1));
-    }
-  }
   if (plan.affine)
-    for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel); c += Core::kThreads)
-      job.affine.fold([&](auto& vector, auto otherwise) { return read_channel(vector, first_channel + c, otherwise); },
-                      shared.scale[c], shared.shift[c]);
-  if (lane < Core::kWarpRows) shared.rows[own_place] = place < live && in_range(row, live) ? row : -1;
+    for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel);
+         c += Core::kThreads)
+      job.affine.fold(
+          [&](auto& vector, auto otherwise) {
+            return read_channel(vector, first_channel + c, otherwise);
+          },
+          shared.scale[c], shared.shift[c]);
+  if (lane < Core::kWarpRows)
+    shared.rows[own_place] = place < live && in_range(row, live) ? row : -1;
   if (!in_range(row, live)) row = 0;
 
   Core core(shared.stages);
@@ -242,18 +250,26 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
     sum_offset_group(core, shared, job, plan, row, first_offset, first_channel);
   }
   if (plan.affine || job.residual || job.relu)
-    write_tile<true>(core, shared, job, plan.affine, first_channel, false);
+    write_tile<true>(core, shared, job, plan.affine, first_channel);
   else
-    write_tile<false>(core, shared, job, false, first_channel, plan.flags & 8);
+    write_tile<false>(core, shared, job, false, first_channel);
 }
 
 template <class Core>
 void launch_implicit_gemm(const Context& context, const ConvJob& job) {
-  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T), segments = row_bytes / 16;
-  const GemmPlan plan{uint32_t(ceil_div(job.out.channels, Core::kColumns)), row_bytes, segments, job.table.volume * row_bytes,
-                      8 / segments, 8 % segments, uint32_t(ceil_div(256, segments)), !job.affine.empty(), getenv("MMS_FLAGS") ? atoi(getenv("MMS_FLAGS")) : 0, Core::kBlocks * context.multiprocessors};
-  launch_with_shared<implicit_gemm_kernel<Core>>(context, ceil_div(job.table.rows, Core::kRows) * plan.column_tiles,
-                                                 Core::kThreads, sizeof(typename Core::Shared), job, plan);
+  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T),
+                 segments = row_bytes / 16;
+  const GemmPlan plan{uint32_t(ceil_div(job.out.channels, Core::kColumns)),
+                      row_bytes,
+                      segments,
+                      job.table.volume * row_bytes,
+                      8 / segments,
+                      8 % segments,
+                      uint32_t(ceil_div(256, segments)),
+                      !job.affine.empty()};
+  launch_with_shared<implicit_gemm_kernel<Core>>(
+      context, ceil_div(job.table.rows, Core::kRows) * plan.column_tiles, Core::kThreads,
+      sizeof(typename Core::Shared), job, plan);
 }
 
 }  // namespace mmsparse::cuda

@@ -28,10 +28,12 @@ struct MmaCore : GemmTile<T, 2, kColumns, kStages, 32>, SyncCore {
     for (int segment = 0; segment < 8; segment += 2) {
       uint32_t a[2][4], b[4];
       MMS_UNROLL
-      for (int m = 0; m < 2; ++m) load_matrices<false>(a[m], rows + swizzled(m * 16 + lane % 16, segment + lane / 16));
+      for (int m = 0; m < 2; ++m)
+        load_matrices<false>(a[m], rows + swizzled(m * 16 + lane % 16, segment + lane / 16));
       MMS_UNROLL
       for (int n = 0; n < kColumns; n += 16) {
-        load_matrices<false>(b, weight + swizzled(n + lane / 16 * 8 + lane % 8, segment + lane / 8 % 2));
+        load_matrices<false>(
+            b, weight + swizzled(n + lane / 16 * 8 + lane % 8, segment + lane / 8 % 2));
         MMS_UNROLL
         for (int m = 0; m < 2; ++m) {
           mma<T, kExact>(sums[m] + n / 2, a[m], b[0], b[1]);
@@ -49,11 +51,13 @@ struct MmaCore : GemmTile<T, 2, kColumns, kStages, 32>, SyncCore {
       Pack<T, kValues> a[4];
       MMS_UNROLL
       for (int r = 0; r < 4; ++r)
-        a[r] = load_pack<kValues>(reinterpret_cast<const T*>(rows + swizzled(r * 8 + lane / 4, segment)));
+        a[r] = load_pack<kValues>(
+            reinterpret_cast<const T*>(rows + swizzled(r * 8 + lane / 4, segment)));
       MMS_UNROLL
       for (int n = 0; n < kColumns / 4; ++n) {
         const int column = n / 2 * 8 + lane % 4 * 2 + n % 2;
-        const auto b = load_pack<kValues>(reinterpret_cast<const T*>(weight + swizzled(column, segment)));
+        const auto b =
+            load_pack<kValues>(reinterpret_cast<const T*>(weight + swizzled(column, segment)));
         MMS_UNROLL
         for (int i = 0; i < 4 * kValues; ++i)
           sums[i % 4 / 2][n / 2 * 4 + i % 2 * 2 + n % 2] += Sum(a[i % 4][i / 4]) * Sum(b[i / 4]);
@@ -70,17 +74,20 @@ void launch_typed(const Context& context, const ConvJob& job) {
   if constexpr (sizeof(T) == 2) {
     using Wide = MmaCore<T, false, 128, 2>;
     const bool fills_card = ceil_div(job.table.rows, Wide::kRows) >= context.multiprocessors;
-    if (fills_card && (channels - 1) % 128 >= 64 && sizeof(typename Wide::Shared) <= context.shared_bytes)
+    if (fills_card && (channels - 1) % 128 >= 64 &&
+        sizeof(typename Wide::Shared) <= context.shared_bytes)
       return launch_implicit_gemm<Wide>(context, job);
   }
-  if constexpr (!std::is_same_v<T, double>) launch_implicit_gemm<MmaCore<T, kExact, 64, 2>>(context, job);
+  if constexpr (!std::is_same_v<T, double>)
+    launch_implicit_gemm<MmaCore<T, kExact, 64, 2>>(context, job);
 }
 
 }  // namespace
 
 void implicit_gemm_mma(const Context& context, const ConvJob& job) {
   if (job.dtype == DType::Float32 && !job.tf32) return launch_typed<float, true>(context, job);
-  dispatch_floating(job.dtype, [&](auto zero) { launch_typed<decltype(zero), false>(context, job); });
+  dispatch_floating(job.dtype,
+                    [&](auto zero) { launch_typed<decltype(zero), false>(context, job); });
 }
 
 }  // namespace mmsparse::cuda

@@ -56,7 +56,8 @@ MMS_INLINE void multiply_tile(Left left, const T* panel, int depth, Out out, Ahe
   for (int r = 0; r < R; ++r) {
     T* row = out(r);
     MMS_UNROLL
-    for (int v = 0; v < V; ++v) S::store(row + v * S::kLanes, S::load(row + v * S::kLanes) + sums[r][v]);
+    for (int v = 0; v < V; ++v)
+      S::store(row + v * S::kLanes, S::load(row + v * S::kLanes) + sums[r][v]);
   }
 }
 

@@ -46,11 +46,14 @@ __device__ __forceinline__ int warp_sum(int value) {
 
 // One warp finds the fewest chunks a block that the splits allow, and so this block's offset.
 template <class Core>
-__device__ __forceinline__ void plan_splits(const PairGemm& gemm, PairGemmShared<Core>& shared, int split) {
+__device__ __forceinline__ void plan_splits(const PairGemm& gemm, PairGemmShared<Core>& shared,
+                                            int split) {
   // A partial sum should cost less than the gathers behind it.
   constexpr int kLeastChunks = std::max(2, std::max(256, 4 * Core::kOutputs) / Core::kPairs);
   const int lane = threadIdx.x, volume = gemm.job.result.volume;
-  const auto chunks_of = [&](int k) { return k < volume ? (gemm.job.lists.count(k) + Core::kPairs - 1u) / Core::kPairs : 0u; };
+  const auto chunks_of = [&](int k) {
+    return k < volume ? (gemm.job.lists.count(k) + Core::kPairs - 1u) / Core::kPairs : 0u;
+  };
   const uint32_t own_chunks = chunks_of(lane);
   const auto splits_at = [&](uint32_t quota) {
     int splits = (own_chunks + quota - 1) / quota;
@@ -75,7 +78,8 @@ __device__ __forceinline__ void plan_splits(const PairGemm& gemm, PairGemmShared
     }
     const int first = before + end - turns;
     if (blockIdx.x == 0 && k <= volume) gemm.first_splits[k] = min(max(first, 0), gemm.splits);
-    if (split >= first && split < first + turns) shared.offset = k, shared.turn = split - first, shared.turns = turns;
+    if (split >= first && split < first + turns)
+      shared.offset = k, shared.turn = split - first, shared.turns = turns;
     before += __shfl_sync(kAllLanes, end, 31);
   }
 }
@@ -85,7 +89,8 @@ __device__ __forceinline__ void plan_splits(const PairGemm& gemm, PairGemmShared
 template <class Core, int kChannels, bool kGrad>
 struct Gatherer {
   static constexpr int kValues = 16 / sizeof(typename Core::T), kSegments = kChannels / kValues;
-  static constexpr int kRowThreads = std::min(kSegments, 8), kPairStep = Core::kThreads / kRowThreads;
+  static constexpr int kRowThreads = std::min(kSegments, 8),
+                       kPairStep = Core::kThreads / kRowThreads;
   static constexpr int kOwnPairs = (Core::kPairs + kPairStep - 1) / kPairStep;
   static_assert(Core::kPairs % kPairStep == 0 || kOwnPairs == 1);
   const Matrix& matrix;
@@ -97,8 +102,10 @@ struct Gatherer {
     return kGrad ? Core::grad_place(pair, segment) : Core::feature_place(pair, segment);
   }
 
-  __device__ Gatherer(const Matrix& matrix, int first_channel, int side, const char* stages) : matrix(matrix) {
-    const int pair = threadIdx.x / kRowThreads, segment = threadIdx.x % kRowThreads, channel = first_channel + segment * kValues;
+  __device__ Gatherer(const Matrix& matrix, int first_channel, int side, const char* stages)
+      : matrix(matrix) {
+    const int pair = threadIdx.x / kRowThreads, segment = threadIdx.x % kRowThreads,
+              channel = first_channel + segment * kValues;
     from = opaque(static_cast<const char*>(matrix.data) + channel * sizeof(typename Core::T));
     to = opaque(shared_address(stages) + place(pair, segment));
     own_index = opaque(2 * (pair % Core::kPairs) + side);
@@ -107,7 +114,8 @@ struct Gatherer {
 
   __device__ __forceinline__ void read(const int2* pairs, int (&rows)[kOwnPairs]) const {
     MMS_UNROLL
-    for (int i = 0; i < kOwnPairs; ++i) rows[i] = reinterpret_cast<const int*>(pairs + i * kPairStep)[own_index];
+    for (int i = 0; i < kOwnPairs; ++i)
+      rows[i] = reinterpret_cast<const int*>(pairs + i * kPairStep)[own_index];
   }
 
   // Channels past the last may hold anything: their sums are dropped.
@@ -118,7 +126,8 @@ struct Gatherer {
       MMS_UNROLL
       for (int segment = 0; segment < kSegments; segment += kRowThreads)
         if (segment * kValues < channels_left)
-          copy_segment(to + stage + place(i * kPairStep, segment) - place(0, 0), row + segment * 16, in_range(rows[i], matrix.rows));
+          copy_segment(to + stage + place(i * kPairStep, segment) - place(0, 0), row + segment * 16,
+                       in_range(rows[i], matrix.rows));
     }
   }
 };
@@ -130,14 +139,16 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   auto& shared = *reinterpret_cast<PairGemmShared<Core>*>(shared_bytes);
   const WeightGradJob& job = gemm.job;
   const int split = blockIdx.x / tiles, tile = blockIdx.x % tiles;
-  const int first_output = tile / input_tiles * Core::kOutputs, first_input = tile % input_tiles * Core::kInputs;
+  const int first_output = tile / input_tiles * Core::kOutputs,
+            first_input = tile % input_tiles * Core::kInputs;
   if (threadIdx.x < 32) plan_splits<Core>(gemm, shared, split);
   __syncthreads();
   if (!shared.turns) return;
 
   const int skipped = shared.turn * Core::kPairs, step = shared.turns * Core::kPairs;
   const int count = job.lists.count(shared.offset) - skipped, chunks = (count - 1) / step + 1;
-  const int2* pairs = reinterpret_cast<const int2*>(job.lists.pairs) + job.lists.start(shared.offset) + skipped;
+  const int2* pairs =
+      reinterpret_cast<const int2*>(job.lists.pairs) + job.lists.start(shared.offset) + skipped;
   // Indices travel twice as far ahead as the rows that they name.
   constexpr int kIndexLead = 2 * kLookAhead<Core>;
   static_assert(kIndexLead <= kPairRing && Core::kPairs <= Core::kThreads);
@@ -156,8 +167,10 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   __syncthreads();
 
   Core core(shared.stages);
-  const Gatherer<Core, Core::kOutputs, true> grad(job.grad, first_output, !job.swapped, shared.stages);
-  const Gatherer<Core, Core::kInputs, false> features(job.features, first_input, job.swapped, shared.stages);
+  const Gatherer<Core, Core::kOutputs, true> grad(job.grad, first_output, !job.swapped,
+                                                  shared.stages);
+  const Gatherer<Core, Core::kInputs, false> features(job.features, first_input, job.swapped,
+                                                      shared.stages);
   run_pipeline(core, chunks, [&](uint32_t chunk, int stage) {
     int grad_rows[grad.kOwnPairs], feature_rows[features.kOwnPairs];
     grad.read(shared.pairs[chunk % kPairRing], grad_rows);
@@ -173,15 +186,18 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
   Sum* partial = static_cast<Sum*>(gemm.partials) + int64_t(split) * outputs * inputs;
   core.for_each_two(shared.stages, [&](int output, int input, Sum first, Sum second) {
     if (first_output + output < outputs && first_input + input < inputs)
-      store_pack(partial + ((first_output + output) * inputs + first_input + input), Pack<Sum, 2>{{first, second}});
+      store_pack(partial + ((first_output + output) * inputs + first_input + input),
+                 Pack<Sum, 2>{{first, second}});
   });
 }
 
 template <class Core>
 PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob& job) {
   const int volume = job.result.volume;
-  const int64_t tiles = ceil_div(job.grad.channels, Core::kOutputs) * ceil_div(job.features.channels, Core::kInputs);
-  const int resident = std::clamp<int>(context.shared_bytes / sizeof(PairGemmShared<Core>), 1, Core::kBlocks);
+  const int64_t tiles =
+      ceil_div(job.grad.channels, Core::kOutputs) * ceil_div(job.features.channels, Core::kInputs);
+  const int resident =
+      std::clamp<int>(context.shared_bytes / sizeof(PairGemmShared<Core>), 1, Core::kBlocks);
   const int64_t wave = int64_t(resident) * context.multiprocessors;
   // Each offset rounds its share up, so there should be several splits for each, in whole waves.
   const int64_t wanted = std::min(4 * volume, volume + 128);
@@ -190,7 +206,8 @@ PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob&
             const int input_tiles = int(ceil_div(gemm.job.features.channels, Core::kInputs));
             const int tiles = int(ceil_div(gemm.job.grad.channels, Core::kOutputs)) * input_tiles;
             launch_with_shared<pair_gemm_kernel<Core>>(context, gemm.splits * tiles, Core::kThreads,
-                                                       sizeof(PairGemmShared<Core>), gemm, input_tiles, tiles);
+                                                       sizeof(PairGemmShared<Core>), gemm,
+                                                       input_tiles, tiles);
           }};
 }
 

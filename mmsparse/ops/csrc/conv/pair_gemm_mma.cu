@@ -13,7 +13,8 @@ struct MmaCore : SyncCore {
   static constexpr int kBlocks = kWidth <= 32 ? 5 : kWidth == 64 ? 3 : 2;
   static constexpr int kPairs = kHalfPairs * 2 / sizeof(T);
   static constexpr bool kQuartered = kWidth > 32;
-  static constexpr int kWarpWidth = kQuartered ? kWidth / 2 : kWidth, kWarpPairs = kQuartered ? kPairs : kPairs / 4;
+  static constexpr int kWarpWidth = kQuartered ? kWidth / 2 : kWidth,
+                       kWarpPairs = kQuartered ? kPairs : kPairs / 4;
   static constexpr int kPitch = kWidth + 8;  // in values; free of bank conflicts
   static constexpr int kStageBytes = 2 * kPairs * kPitch * sizeof(T);
 
@@ -24,13 +25,22 @@ struct MmaCore : SyncCore {
 
   __device__ explicit MmaCore(const char* stages) : stages(stages) {}
 
-  static __device__ __forceinline__ int grad_place(int pair, int segment) { return pair * kPitch * sizeof(T) + segment * 16; }
-  static __device__ __forceinline__ int feature_place(int pair, int segment) { return grad_place(kPairs + pair, segment); }
-  static __device__ __forceinline__ int first_output() { return kQuartered ? threadIdx.x / 64 * kWarpWidth : 0; }
-  static __device__ __forceinline__ int first_input() { return kQuartered ? threadIdx.x / 32 % 2 * kWarpWidth : 0; }
+  static __device__ __forceinline__ int grad_place(int pair, int segment) {
+    return pair * kPitch * sizeof(T) + segment * 16;
+  }
+  static __device__ __forceinline__ int feature_place(int pair, int segment) {
+    return grad_place(kPairs + pair, segment);
+  }
+  static __device__ __forceinline__ int first_output() {
+    return kQuartered ? threadIdx.x / 64 * kWarpWidth : 0;
+  }
+  static __device__ __forceinline__ int first_input() {
+    return kQuartered ? threadIdx.x / 32 % 2 * kWarpWidth : 0;
+  }
 
   __device__ __forceinline__ void multiply(int stage) {
-    const T* own = reinterpret_cast<const T*>(stages + stage) + (kQuartered ? 0 : threadIdx.x / 32 * kWarpPairs * kPitch);
+    const T* own = reinterpret_cast<const T*>(stages + stage) +
+                   (kQuartered ? 0 : threadIdx.x / 32 * kWarpPairs * kPitch);
     const T *grad = own + first_output(), *features = own + kPairs * kPitch + first_input();
     if constexpr (kHasTensorCores<T>) {
       MMS_UNROLL
@@ -38,7 +48,8 @@ struct MmaCore : SyncCore {
         on_tensor_cores(grad + pair * kPitch, features + pair * kPitch, threadIdx.x % 32);
     } else {
 #pragma unroll 1
-      for (int pair = 0; pair < kWarpPairs; ++pair) with_fma(grad + pair * kPitch, features + pair * kPitch, threadIdx.x % 32);
+      for (int pair = 0; pair < kWarpPairs; ++pair)
+        with_fma(grad + pair * kPitch, features + pair * kPitch, threadIdx.x % 32);
     }
   }
 
@@ -46,13 +57,16 @@ struct MmaCore : SyncCore {
   template <bool kPairsFirst>
   static __device__ __forceinline__ void load_blocks(uint32_t (&to)[4], const T* from, int lane) {
     const auto place = [](int block) {
-      return (kPairsFirst ? block % 2 : block / 2) * (16 / int(sizeof(T))) * kPitch + (kPairsFirst ? block / 2 : block % 2) * 8;
+      return (kPairsFirst ? block % 2 : block / 2) * (16 / int(sizeof(T))) * kPitch +
+             (kPairsFirst ? block / 2 : block % 2) * 8;
     };
     if constexpr (sizeof(T) == 2) {
-      load_matrices<true>(to, reinterpret_cast<const char*>(from + place(lane / 8) + lane % 8 * kPitch));
+      load_matrices<true>(
+          to, reinterpret_cast<const char*>(from + place(lane / 8) + lane % 8 * kPitch));
     } else {
       MMS_UNROLL
-      for (int block = 0; block < 4; ++block) to[block] = __float_as_uint(from[place(block) + lane % 4 * kPitch + lane / 4]);
+      for (int block = 0; block < 4; ++block)
+        to[block] = __float_as_uint(from[place(block) + lane % 4 * kPitch + lane / 4]);
     }
   }
 
@@ -76,7 +90,8 @@ struct MmaCore : SyncCore {
     for (int m = 0; m < kWarpWidth / 16; ++m) {
       MMS_UNROLL
       for (int i = 0; i < kWarpWidth / 2; ++i)
-        sums[m][i] += Sum(grad[m * 16 + i / 2 % 2 * 8 + lane / 4]) * Sum(features[i / 4 * 8 + lane % 4 * 2 + i % 2]);
+        sums[m][i] += Sum(grad[m * 16 + i / 2 % 2 * 8 + lane / 4]) *
+                      Sum(features[i / 4 * 8 + lane % 4 * 2 + i % 2]);
     }
   }
 
@@ -91,7 +106,8 @@ struct MmaCore : SyncCore {
     for (int m = 0; m < kWarpWidth / 16; ++m) {
       MMS_UNROLL
       for (int i = 0; i < kWarpWidth / 2; i += 2) {
-        const int output = first_output() + m * 16 + i / 2 % 2 * 8 + lane / 4, input = first_input() + i / 4 * 8 + lane % 4 * 2;
+        const int output = first_output() + m * 16 + i / 2 % 2 * 8 + lane / 4,
+                  input = first_input() + i / 4 * 8 + lane % 4 * 2;
         if constexpr (kQuartered)
           visit(output, input, sums[m][i], sums[m][i + 1]);
         else
@@ -101,7 +117,9 @@ struct MmaCore : SyncCore {
     if constexpr (!kQuartered) {
       __syncthreads();
       for (int i = threadIdx.x; i < kWidth * kWidth / 2; i += kThreads) {
-        const auto total = [&](int j) { return shares[0][i][j] + shares[1][i][j] + shares[2][i][j] + shares[3][i][j]; };
+        const auto total = [&](int j) {
+          return shares[0][i][j] + shares[1][i][j] + shares[2][i][j] + shares[3][i][j];
+        };
         visit(2 * i / kWidth, 2 * i % kWidth, total(0), total(1));
       }
     }
@@ -126,7 +144,8 @@ PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
 PairGemmKernel choose_pair_gemm_mma(const Context& context, const WeightGradJob& job) {
   if (job.dtype == DType::Float32 && !job.tf32) return choose_typed<float, true>(context, job);
   PairGemmKernel kernel;
-  dispatch_floating(job.dtype, [&](auto zero) { kernel = choose_typed<decltype(zero), false>(context, job); });
+  dispatch_floating(job.dtype,
+                    [&](auto zero) { kernel = choose_typed<decltype(zero), false>(context, job); });
   return kernel;
 }
 

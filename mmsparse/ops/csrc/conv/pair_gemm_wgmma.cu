@@ -8,12 +8,14 @@ namespace {
 template <class T_, int kOutputs_, int kInputs_, int kPairs_, int kStages_, int kInFlight>
 struct WgmmaCore : AsyncCore<kInFlight> {
   using T = T_;
-  static constexpr int kOutputs = kOutputs_, kInputs = kInputs_, kPairs = kPairs_, kStages = kStages_;
+  static constexpr int kOutputs = kOutputs_, kInputs = kInputs_, kPairs = kPairs_,
+                       kStages = kStages_;
   static constexpr int kThreads = kOutputs / 64 * 128;
   static constexpr int kPanelBytes = kPairs * 128;  // 64 channels of every pair
   static constexpr int kStageBytes = (kOutputs + kInputs) / 64 * kPanelBytes;
-  static constexpr int kBlocks = std::max(1, std::min((227 << 10) / (kStages * kStageBytes + kPairRing * kPairs * 8 + 1040),
-                                                      65536 / (kThreads * (kInputs / 2 + 48))));
+  static constexpr int kBlocks =
+      std::max(1, std::min((227 << 10) / (kStages * kStageBytes + kPairRing * kPairs * 8 + 1040),
+                           65536 / (kThreads * (kInputs / 2 + 48))));
 
   static constexpr bool kSkips = false;
 
@@ -35,7 +37,8 @@ struct WgmmaCore : AsyncCore<kInFlight> {
     this->begin_products();
     MMS_UNROLL
     for (int pair = 0; pair < kPairs; pair += 16)
-      wgmma<T, kInputs, true>(sums[0], grad + stage / 16 + pair * 128 / 16, features + stage / 16 + pair * 128 / 16);
+      wgmma<T, kInputs, true>(sums[0], grad + stage / 16 + pair * 128 / 16,
+                              features + stage / 16 + pair * 128 / 16);
     this->commit_products();
   }
 
@@ -50,7 +53,8 @@ struct WgmmaCore : AsyncCore<kInFlight> {
 
 template <class T, int kOutputs, int kInputs, int kPairs, int kStages, int kInFlight = 0>
 PairGemmKernel kernel(const Context& context, const WeightGradJob& job) {
-  return pair_gemm_kernel_for<WgmmaCore<T, kOutputs, kInputs, kPairs, kStages, kInFlight>>(context, job);
+  return pair_gemm_kernel_for<WgmmaCore<T, kOutputs, kInputs, kPairs, kStages, kInFlight>>(context,
+                                                                                           job);
 }
 
 // Chosen by timing every layer of the benchmark networks. Wide tiles gather each row less often,
@@ -59,7 +63,8 @@ template <class T>
 PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
   const int inputs = job.features.channels, outputs = job.grad.channels;
   const bool few_pairs = job.lists.capacity < 1500 * context.multiprocessors;
-  if (std::min(inputs, outputs) <= 64 || (few_pairs && outputs <= 128)) return kernel<T, 64, 64, 128, 3>(context, job);
+  if (std::min(inputs, outputs) <= 64 || (few_pairs && outputs <= 128))
+    return kernel<T, 64, 64, 128, 3>(context, job);
   if (inputs % 256 == 0 && !few_pairs) return kernel<T, 128, 256, 64, 4, 1>(context, job);
   if (inputs == 192) return kernel<T, 128, 192, 64, 5, 1>(context, job);
   return kernel<T, 128, 128, 64, 3>(context, job);
@@ -68,7 +73,8 @@ PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
 }  // namespace
 
 PairGemmKernel choose_pair_gemm_wgmma(const Context& context, const WeightGradJob& job) {
-  return job.dtype == DType::Float16 ? choose_typed<__half>(context, job) : choose_typed<__nv_bfloat16>(context, job);
+  return job.dtype == DType::Float16 ? choose_typed<__half>(context, job)
+                                     : choose_typed<__nv_bfloat16>(context, job);
 }
 
 }  // namespace mmsparse::cuda

@@ -22,7 +22,9 @@ template <class Core, class Fetch>
 __device__ __forceinline__ void run_pipeline(Core& core, int chunks, Fetch fetch) {
   constexpr int kAhead = kLookAhead<Core>;
   static_assert(kAhead >= 1);
-  const auto next = [](int stage) { return stage == (Core::kStages - 1) * Core::kStageBytes ? 0 : stage + Core::kStageBytes; };
+  const auto next = [](int stage) {
+    return stage == (Core::kStages - 1) * Core::kStageBytes ? 0 : stage + Core::kStageBytes;
+  };
   uint32_t needed = 0;  // bit 0 is for the chunk being multiplied
 #pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) {

@@ -17,7 +17,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Rows of 128 bytes whose 16-byte segments are permuted by the row number. That is free of bank
 // conflicts, and it is the layout that wgmma calls the 128-byte swizzle.
-__device__ __forceinline__ int swizzled(int row, int segment) { return row * 128 + (segment ^ row % 8) * 16; }
+__device__ __forceinline__ int swizzled(int row, int segment) {
+  return row * 128 + (segment ^ row % 8) * 16;
+}
 
 // Hides where `value` came from. The main loops are bound by instruction issue, and the compiler
 // would otherwise compute their invariants again in every round, to save registers.
@@ -33,15 +35,13 @@ __device__ __forceinline__ const char* opaque(const char* pointer) {
 // Copies 16 bytes to the shared address `to`, or zeros, without reading `from`, if not `present`.
 __device__ __forceinline__ void copy_segment(uint32_t to, const char* from, bool present) {
 #if MMS_AMPERE
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 16 : 0));
 #else
   const int4 bytes = present ? __ldg(reinterpret_cast<const int4*>(from)) : int4{};
-  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w));
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(bytes.x), "r"(bytes.y),
+               "r"(bytes.z), "r"(bytes.w));
 #endif
-}
-
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // from + row * pitch, in one instruction.
@@ -76,20 +76,24 @@ template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const char* row) {
   if constexpr (kTransposed)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row)));
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row)));
 }
 
 // Where this is false, kernels multiply with ordinary instructions.
 template <class T>
-constexpr bool kHasTensorCores = std::is_same_v<T, __half> || (MMS_AMPERE && !std::is_same_v<T, double>);
+constexpr bool kHasTensorCores =
+    std::is_same_v<T, __half> || (MMS_AMPERE && !std::is_same_v<T, double>);
 
-#define MMS_MMA(shape_and_types, d, a, b0, b1)                                              \
-  asm("mma.sync.aligned." shape_and_types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "    \
-      "{%0,%1,%2,%3};"                                                                      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+#define MMS_MMA(shape_and_types, d, a, b0, b1)         \
+  asm("mma.sync.aligned." shape_and_types              \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "   \
+      "{%0,%1,%2,%3};"                                 \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
@@ -132,7 +136,8 @@ __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b
 #else
   MMS_UNROLL
   for (int half = 0; half < 2; ++half)
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+        "{%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 #endif
@@ -140,7 +145,8 @@ __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b
 
 // Launches `kKernel` with more than the default limit of dynamic shared memory.
 template <auto kKernel, class... Arguments>
-void launch_with_shared(const Context& context, dim3 grid, int threads, int bytes, Arguments... arguments) {
+void launch_with_shared(const Context& context, dim3 grid, int threads, int bytes,
+                        Arguments... arguments) {
   static uint64_t raised = 0;  // one bit a device; guarded by Python's lock
   if (context.device >= 64 || !(raised >> context.device & 1)) {
     cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);

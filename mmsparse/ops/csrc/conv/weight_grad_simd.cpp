@@ -18,7 +18,8 @@ struct WeightGradient {
   const int inputs = job.result.inputs, outputs = job.result.outputs, volume = job.result.volume;
   const Panels<T> panels{inputs};
   const int padded = panels.padded_channels();
-  const int grad_pitch = int(round_up(outputs, 32)) + 16;  // a power of two would alias in the cache
+  const int grad_pitch =
+      int(round_up(outputs, 32)) + 16;  // a power of two would alias in the cache
   const int64_t partial_size = int64_t(outputs) * padded;
   const int64_t gathered_size = int64_t(kChunkPairs) * (padded + grad_pitch);
   int run_pairs, runs = 0;
@@ -42,7 +43,8 @@ struct WeightGradient {
   int gather(const Pair* pairs, int count, int available, T* features, T* grads) const {
     const auto rows_of = [&](Pair pair, const T*& feature, const T*& grad) {
       if (job.swapped) std::swap(pair.source, pair.row);
-      if (!in_range(pair.source, job.features.rows) || !in_range(pair.row, job.grad.rows)) return false;
+      if (!in_range(pair.source, job.features.rows) || !in_range(pair.row, job.grad.rows))
+        return false;
       feature = static_cast<const T*>(job.features.data) + int64_t(pair.source) * inputs;
       grad = static_cast<const T*>(job.grad.data) + int64_t(pair.row) * outputs;
       return true;
@@ -82,10 +84,11 @@ struct WeightGradient {
       for (int first = 0; first < outputs; first += R)
         with_constant<R>(std::min(R, outputs - first), [&](auto rows) {
           const T* column = grads + first;
-          multiply_tile<rows(), V>([&](int r, int64_t p) { return column[p * pitch + r]; },
-                                   features + panel * kChunkPairs * kWidth, pairs,
-                                   [&](int r) { return partial + int64_t(first + r) * padded + panel * kWidth; },
-                                   [](int64_t) {});
+          multiply_tile<rows(), V>(
+              [&](int r, int64_t p) { return column[p * pitch + r]; },
+              features + panel * kChunkPairs * kWidth, pairs,
+              [&](int r) { return partial + int64_t(first + r) * padded + panel * kWidth; },
+              [](int64_t) {});
         });
   }
 
@@ -98,7 +101,8 @@ struct WeightGradient {
     std::fill_n(partial, partial_size, T(0));
     std::fill(features, grads, T(0));
     for (int done = 0; done < count; done += kChunkPairs) {
-      const int kept = gather(pairs + done, std::min(kChunkPairs, count - done), count - done, features, grads);
+      const int kept =
+          gather(pairs + done, std::min(kChunkPairs, count - done), count - done, features, grads);
       with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
         multiply<vectors()>(features, grads, kept, partial);
       });
@@ -133,7 +137,8 @@ struct WeightGradient {
 
 int64_t weight_grad_workspace_bytes(const Context& context, const WeightGradJob& job) {
   Carver carver;
-  dispatch_cpu_floating(job.dtype, [&](auto zero) { WeightGradient<decltype(zero)>(context, job, carver); });
+  dispatch_cpu_floating(job.dtype,
+                        [&](auto zero) { WeightGradient<decltype(zero)>(context, job, carver); });
   return carver.used;
 }
 

@@ -19,10 +19,13 @@ __device__ __forceinline__ uint32_t matrix_descriptor(const char* tile, int pane
 #define MMS_NAMES_64 MMS_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define MMS_NAMES_80 MMS_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define MMS_NAMES_96 MMS_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define MMS_NAMES_112 MMS_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define MMS_NAMES_128 MMS_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define MMS_SUMS_8(d, i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define MMS_NAMES_112 \
+  MMS_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define MMS_NAMES_128 \
+  MMS_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define MMS_SUMS_8(d, i)                                                                      \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 #define MMS_SUMS_16(d, i) MMS_SUMS_8(d, i), MMS_SUMS_8(d, i + 8)
 #define MMS_SUMS_32(d, i) MMS_SUMS_16(d, i), MMS_SUMS_16(d, i + 16)
 #define MMS_SUMS_48(d, i) MMS_SUMS_32(d, i), MMS_SUMS_16(d, i + 32)
@@ -30,15 +33,16 @@ __device__ __forceinline__ uint32_t matrix_descriptor(const char* tile, int pane
 #define MMS_SUMS_96(d, i) MMS_SUMS_64(d, i), MMS_SUMS_32(d, i + 64)
 #define MMS_SUMS_128(d, i) MMS_SUMS_64(d, i), MMS_SUMS_64(d, i + 64)
 
-#define MMS_WGMMA_TYPED(type, columns, sums, operands)                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {"     \
-               MMS_NAMES_##sums "}, " operands ";"                                            \
-               : MMS_SUMS_##sums(d, 0) : "l"(a), "l"(b), "n"(int(kTransposed)))
-#define MMS_WGMMA(columns, sums, descriptors, transposed)                                     \
-  if constexpr (N == columns && std::is_same_v<T, __half>)                                    \
+#define MMS_WGMMA_TYPED(type, columns, sums, operands)                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+               " {" MMS_NAMES_##sums "}, " operands ";"                              \
+               : MMS_SUMS_##sums(d, 0)                                               \
+               : "l"(a), "l"(b), "n"(int(kTransposed)))
+#define MMS_WGMMA(columns, sums, descriptors, transposed)                                        \
+  if constexpr (N == columns && std::is_same_v<T, __half>)                                       \
     MMS_WGMMA_TYPED("f16", columns, sums, descriptors ", 1, 1, 1, " transposed ", " transposed); \
-  else if constexpr (N == columns)                                                            \
-    MMS_WGMMA_TYPED("bf16", columns, sums, descriptors ", 1, 1, 1, " transposed ", " transposed)
+  else if constexpr (N == columns)                                                               \
+  MMS_WGMMA_TYPED("bf16", columns, sums, descriptors ", 1, 1, 1, " transposed ", " transposed)
 
 // Starts d (64 x N) += a (64 x 16) @ b (16 x N). The summed axis runs along the rows in shared
 // memory, or across them if kTransposed.

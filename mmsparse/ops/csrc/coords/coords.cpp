@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kMaxEntries = int64_t(1) << 31;
 
-Coords read_coords(const Call& call, const char* name, const Tensor& coords, int64_t columns = kAny) {
+Coords read_coords(const Call& call, const char* name, const Tensor& coords,
+                   int64_t columns = kAny) {
   call.expect(name, coords, DType::Int32, {kAny, columns});
   call.check(coords.shape[1] >= 2 && coords.shape[1] <= kMaxColumns, name,
              " must hold a batch index and 1 to ", kMaxColumns - 1, " axes, got ", coords.shape[1],
@@ -24,7 +25,8 @@ Bounds read_bounds(const Call& call, const Ints& extents, int columns) {
   call.check(!bounds.limited || int(extents.size()) == columns, "coords have ", columns,
              " columns, but ", extents.size(), " bounds were given");
   for (size_t j = 0; j < extents.size(); ++j) {
-    call.check(extents[j] >= 0 && extents[j] <= INT_MAX, "an extent of ", extents[j], " is not an int32");
+    call.check(extents[j] >= 0 && extents[j] <= INT_MAX, "an extent of ", extents[j],
+               " is not an int32");
     bounds.extent[j] = int(extents[j]);
   }
   return bounds;
@@ -57,7 +59,8 @@ SiteIndex read_index(const Call& call, const Tensor& index, int64_t rows) {
 }
 
 SitesJob read_sites_job(const Call& call, const Tensor& coords, const Tensor& count,
-                        const Tensor& offsets, const Ints& stride, bool divide, const Tensor& ranking) {
+                        const Tensor& offsets, const Ints& stride, bool divide,
+                        const Tensor& ranking) {
   SitesJob job{};
   job.coords = read_coords(call, "coords", coords);
   job.rows = call.rows(coords, count);
@@ -71,7 +74,8 @@ SitesJob read_sites_job(const Call& call, const Tensor& coords, const Tensor& co
 
 }  // namespace
 
-void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds, const Tensor& index) {
+void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds,
+                 const Tensor& index) {
   Call call("build_index", coords);
   const IndexJob job{read_coords(call, "coords", coords), call.rows(coords, count),
                      read_bounds(call, bounds, int(coords.shape[1])),
@@ -92,15 +96,18 @@ void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& of
                       Lookup(mode),
                       table.as<int>()};
   call.check(mode >= 0 && mode <= int(Lookup::Scatter), "unknown mode");
-  call.check(job.mode != Lookup::Mirror || (queries.shape[0] == sites.shape[0] && job.rule.volume % 2),
-             "only a set's own kernel of odd volume can be mirrored");
-  call.check(job.cells() <= kMaxTableSize, "the table would have more than ", kMaxTableSize, " cells");
+  call.check(
+      job.mode != Lookup::Mirror || (queries.shape[0] == sites.shape[0] && job.rule.volume % 2),
+      "only a set's own kernel of odd volume can be mirrored");
+  call.check(job.cells() <= kMaxTableSize, "the table would have more than ", kMaxTableSize,
+             " cells");
   call.expect("table", table, DType::Int32, {job.cells() / job.rule.volume, job.rule.volume});
   MMS_RUN(call, neighbor_table, job);
 }
 
-void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets, const Ints& stride,
-                bool divide, const Ints& bounds, int64_t most, const Tensor& ranking) {
+void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
+                const Ints& stride, bool divide, const Ints& bounds, int64_t most,
+                const Tensor& ranking) {
   Call call("rank_sites", coords);
   SitesJob job = read_sites_job(call, coords, count, offsets, stride, divide, ranking);
   job.bounds = read_bounds(call, bounds, job.coords.columns);

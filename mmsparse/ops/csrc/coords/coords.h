@@ -41,9 +41,13 @@ struct LookupJob {
   Lookup mode;
   int* table;
 
-  MMS_INLINE int64_t cells() const { return int64_t(mode == Lookup::Scatter ? site_count : rows.capacity) * rule.volume; }
+  MMS_INLINE int64_t cells() const {
+    return int64_t(mode == Lookup::Scatter ? site_count : rows.capacity) * rule.volume;
+  }
   // A mirrored kernel's centre comes last.
-  MMS_INLINE int offsets_to_try() const { return mode == Lookup::Mirror ? rule.volume / 2 + 1 : rule.volume; }
+  MMS_INLINE int offsets_to_try() const {
+    return mode == Lookup::Mirror ? rule.volume / 2 + 1 : rule.volume;
+  }
 
   template <int W>
   MMS_INLINE int find(const Site<W>& site, SiteIndex::Probe probe) const {
@@ -54,8 +58,10 @@ struct LookupJob {
   MMS_INLINE void record(int query, int k, int site) const {
     if (mode != Lookup::Scatter) table[query * rule.volume + k] = site;
     if (mode == Lookup::Gather || site < 0) return;
-    if (mode == Lookup::Scatter) table[site * rule.volume + k] = query;
-    else if (2 * k + 1 != rule.volume) table[site * rule.volume + (rule.volume - 1 - k)] = query;
+    if (mode == Lookup::Scatter)
+      table[site * rule.volume + k] = query;
+    else if (2 * k + 1 != rule.volume)
+      table[site * rule.volume + (rule.volume - 1 - k)] = query;
   }
 };
 
@@ -92,28 +98,33 @@ struct SitesOutput {
 
   template <int W>
   MMS_INLINE void write(const SitesJob& job, int candidate, int row) const {
-    if (!in_range(row, capacity) || !in_range(candidate / job.rule.volume, job.rows.capacity)) return;
+    if (!in_range(row, capacity) || !in_range(candidate / job.rule.volume, job.rows.capacity))
+      return;
     coords.store(row, job.site_of<W>(candidate));
     if (first) first[row] = candidate / job.rule.volume;
   }
 };
 
+// clang-format off
 MMS_LAUNCHERS(
     void build_index(const Context&, const IndexJob& job);
     void neighbor_table(const Context&, const LookupJob& job);
     void rank_sites(const Context&, const SitesJob& job, void* scan_workspace);
     void write_sites(const Context&, const SitesJob& job, const SitesOutput& out);)
+// clang-format on
 
 using Ints = std::vector<int64_t>;
 
-void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds, const Tensor& index);
+void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds,
+                 const Tensor& index);
 void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& offsets,
                     const Ints& stride, bool divide, const Tensor& sites, const Tensor& index,
                     int mode, const Tensor& table);
 // `ranking` is (2 * words + 1,) int32 and ends with the number of sites, of which there may be
 // at most `most`.
-void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets, const Ints& stride,
-                bool divide, const Ints& bounds, int64_t most, const Tensor& ranking);
+void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
+                const Ints& stride, bool divide, const Ints& bounds, int64_t most,
+                const Tensor& ranking);
 void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride, bool divide,
                  const Tensor& ranking, const Tensor& out, const Tensor& first);
 

@@ -20,9 +20,11 @@ void clear(const Context& context, SiteIndex::Entry* entries, int64_t count) {
 class Candidates {
  public:
   Candidates(const Rule& rule, int offsets) {
-    for (int j = 0; j < rule.axes; ++j) halved_ |= (rule.divide && rule.stride[j + 1] % 2 == 0) << j;
+    for (int j = 0; j < rule.axes; ++j)
+      halved_ |= (rule.divide && rule.stride[j + 1] % 2 == 0) << j;
     by_parity_.resize(halved_ + 1);
-    for (int k = 0; k < offsets; ++k) by_parity_[parity(rule.offsets + k * rule.axes, rule.axes)].push_back(k);
+    for (int k = 0; k < offsets; ++k)
+      by_parity_[parity(rule.offsets + k * rule.axes, rule.axes)].push_back(k);
   }
 
   template <int W>
@@ -56,7 +58,8 @@ void look_up_rows(const LookupJob job, const Candidates& candidates, int begin, 
       queue[kept] = queue[i];
       kept += job.index.entries[queue[i].probe.slot & job.index.mask] != SiteIndex::kEmpty;
     }
-    for (int i = 0; i < kept; ++i) job.record(queue[i].row, queue[i].k, job.find(queue[i].site, queue[i].probe));
+    for (int i = 0; i < kept; ++i)
+      job.record(queue[i].row, queue[i].k, job.find(queue[i].site, queue[i].probe));
     queued = 0;
   };
   for (int row = begin; row < end; ++row) {
@@ -85,10 +88,13 @@ void build_index(const Context& context, const IndexJob& job) {
 }
 
 void neighbor_table(const Context& context, const LookupJob& job) {
-  parallel_for(context, job.cells(), 1 << 16, [&](int64_t begin, int64_t end) { std::fill(job.table + begin, job.table + end, -1); });
+  parallel_for(context, job.cells(), 1 << 16, [&](int64_t begin, int64_t end) {
+    std::fill(job.table + begin, job.table + end, -1);
+  });
   const Candidates candidates(job.rule, job.offsets_to_try());
   dispatch_columns(job.queries.columns, [&](auto width) {
-    parallel_for(context, job.rows.live(), kRowGrain, [&](int begin, int end) { look_up_rows<width()>(job, candidates, begin, end); });
+    parallel_for(context, job.rows.live(), kRowGrain,
+                 [&](int begin, int end) { look_up_rows<width()>(job, candidates, begin, end); });
   });
 }
 
@@ -107,8 +113,10 @@ void rank_sites(const Context& context, const SitesJob& job, void*) {
   std::fill(job.owners, job.owners + job.words, 0);
   parallel_for(context, entries, kSlotGrain, [&](int64_t begin, int64_t end) {
     int found[kSlotGrain], count = 0;
-    for (int64_t slot = begin; slot < end; ++slot) count += (found[count] = int(job.index.entries[slot])) >= 0;
-    for (int i = 0; i < count; ++i) __atomic_fetch_or(job.owners + found[i] / 32, 1u << found[i] % 32, __ATOMIC_RELAXED);
+    for (int64_t slot = begin; slot < end; ++slot)
+      count += (found[count] = int(job.index.entries[slot])) >= 0;
+    for (int i = 0; i < count; ++i)
+      __atomic_fetch_or(job.owners + found[i] / 32, 1u << found[i] % 32, __ATOMIC_RELAXED);
   });
   job.ranks[0] = 0;
   for (int word = 0; word < job.words; ++word)

@@ -159,8 +159,8 @@ struct SiteIndex {
     atomicMin(slot, own);
 #else
     Entry seen = __atomic_load_n(slot, __ATOMIC_RELAXED);
-    while (own < seen &&
-           !__atomic_compare_exchange_n(slot, &seen, own, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    while (own < seen && !__atomic_compare_exchange_n(slot, &seen, own, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
     }
 #endif
   }

@@ -6,18 +6,29 @@
 
 namespace mmsparse {
 
-void copy_sites(const Tensor& features, const Tensor& coords, const Tensor& count, const Tensor& grid, bool to_grid) {
+void copy_sites(const Tensor& features, const Tensor& coords, const Tensor& count,
+                const Tensor& grid, bool to_grid) {
   Call call("to_dense", features);
-  if (size_of(features.dtype) < 2) fail<TypeError>("to_dense: features must be floating point, int32 or int64");
+  if (size_of(features.dtype) < 2)
+    fail<TypeError>("to_dense: features must be floating point, int32 or int64");
   call.expect("features", features, features.dtype, {kAny, kAny});
   call.check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
   call.expect_strided("grid", grid, features.dtype);
   const int columns = grid.ndim - 1;
   call.check(columns >= 2 && columns <= kMaxColumns && grid.shape[columns] == features.shape[1],
-             "the grid must have a batch axis, 1 to ", kMaxColumns - 1, " spatial axes and the features' channels");
+             "the grid must have a batch axis, 1 to ", kMaxColumns - 1,
+             " spatial axes and the features' channels");
   call.expect("coords", coords, DType::Int32, {features.shape[0], columns});
-  DenseJob job{size_of(features.dtype), int(features.shape[1]), {coords.as<int>(), columns}, call.rows(coords, count),
-               {true}, {}, grid.strides[columns], features.data, grid.data, to_grid};
+  DenseJob job{size_of(features.dtype),
+               int(features.shape[1]),
+               {coords.as<int>(), columns},
+               call.rows(coords, count),
+               {true},
+               {},
+               grid.strides[columns],
+               features.data,
+               grid.data,
+               to_grid};
   for (int j = 0; j < columns; ++j) {
     call.check(grid.shape[j] <= INT_MAX, "an extent of ", grid.shape[j], " is not an int32");
     job.bounds.extent[j] = int(grid.shape[j]);

@@ -44,7 +44,8 @@ struct DenseJob {
 MMS_LAUNCHERS(void copy_sites(const Context&, const DenseJob& job);)
 
 // `grid` is (batch, *extents, channels), with any strides.
-void copy_sites(const Tensor& features, const Tensor& coords, const Tensor& count, const Tensor& grid, bool to_grid);
+void copy_sites(const Tensor& features, const Tensor& coords, const Tensor& count,
+                const Tensor& grid, bool to_grid);
 
 template <class Module>
 void bind_dense(Module& module) {

@@ -9,7 +9,8 @@ void copy_sites(const Context& context, const DenseJob& shared_job) {
       const DenseJob job = shared_job;  // a copy cannot alias the values
       for (int row = begin; row < end; ++row) {
         const int64_t place = job.place_of(row);
-        for (int channel = 0; channel < job.channels; ++channel) job.copy<decltype(zero)>(row, place, channel);
+        for (int channel = 0; channel < job.channels; ++channel)
+          job.copy<decltype(zero)>(row, place, channel);
       }
     });
   });

@@ -20,7 +20,8 @@ __global__ void copy_sites_kernel(const DenseJob job) {
 
 void copy_sites(const Context& context, const DenseJob& job) {
   job.dispatch([&](auto zero) {
-    launch_items(context, copy_sites_kernel<decltype(zero)>, int64_t(job.rows.capacity) * kRowThreads, job);
+    launch_items(context, copy_sites_kernel<decltype(zero)>,
+                 int64_t(job.rows.capacity) * kRowThreads, job);
   });
 }
 

@@ -13,7 +13,8 @@ Table read_table(const Call& call, const char* name, const Tensor& table) {
   return {table.as<int>(), call.rows(table).capacity, int(table.shape[1])};
 }
 
-PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts, int64_t volume) {
+PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts,
+                          int64_t volume) {
   call.expect("pairs", pairs, DType::Int32, {kAny, 2});
   call.expect("starts", starts, DType::Int32, {volume + 1});
   call.check(pairs.shape[0] <= kMaxTableSize, "there are more than ", kMaxTableSize, " pairs");
@@ -30,22 +31,26 @@ void transpose_table(const Tensor& table, const Tensor& count, const Tensor& out
   MMS_RUN(call, transpose_table, cells, rows, out.as<int>(), sources);
 }
 
-void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs, const Tensor& starts) {
+void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs,
+                const Tensor& starts) {
   Call call("pair_lists", table);
   const Table cells = read_table(call, "table", table);
   const PairLists lists = read_pair_lists(call, pairs, starts, cells.volume);
   const int counts = int(ceil_div(cells.rows, kPairRunRows) * cells.volume + 1);
   const int64_t count_bytes = round_up(counts * sizeof(int), 256);
-  char* scratch = call.scratch(count_bytes + MMS_IF_CUDA(call, cuda::scan_workspace_bytes(counts), 0));
+  char* scratch =
+      call.scratch(count_bytes + MMS_IF_CUDA(call, cuda::scan_workspace_bytes(counts), 0));
   const Rows rows = call.rows(table, count);
-  MMS_RUN(call, pair_lists, cells, rows, lists, reinterpret_cast<int*>(scratch), scratch + count_bytes);
+  MMS_RUN(call, pair_lists, cells, rows, lists, reinterpret_cast<int*>(scratch),
+          scratch + count_bytes);
 }
 
 void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order) {
   Call call("row_order", table);
   call.check(call.on_cuda(), "only CUDA kernels order their rows");
   call.check(segment_rows >= 1024, "segments must have at least 1024 rows");
-  OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows, order.as<int>()};
+  OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows,
+               order.as<int>()};
   call.expect("order", order, DType::Int32, {job.table.rows});
   if (!job.table.rows) return;
   const int64_t items = 2 * int64_t(job.table.rows);

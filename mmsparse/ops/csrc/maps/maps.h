@@ -1,4 +1,5 @@
-// What kernels derive from a neighbour table: (rows, volume) int32, a source row or -1 in each cell.
+// What kernels derive from a neighbour table: (rows, volume) int32, a source row or -1 in each
+// cell.
 #pragma once
 
 #include "common/context.h"
@@ -20,8 +21,12 @@ struct PairLists {
   int capacity;
   int* starts;  // (volume + 1,)
 
-  MMS_INLINE int start(int k) const { return starts[k] < 0 ? 0 : starts[k] < capacity ? starts[k] : capacity; }
-  MMS_INLINE int count(int k) const { return start(k + 1) > start(k) ? start(k + 1) - start(k) : 0; }
+  MMS_INLINE int start(int k) const {
+    return starts[k] < 0 ? 0 : starts[k] < capacity ? starts[k] : capacity;
+  }
+  MMS_INLINE int count(int k) const {
+    return start(k + 1) > start(k) ? start(k + 1) - start(k) : 0;
+  }
 };
 
 // Pairs are counted for each offset in each run of this many rows.
@@ -32,26 +37,30 @@ constexpr int kOrderDigits = 256;
 struct OrderJob {
   Table table;
   Rows rows;
-  int segment_rows;  // rows are sorted within segments this long, to keep gathers in the L2 cache
-  int* order;        // places past the rows in use are left alone
-  uint64_t* items;   // scratch, (2, rows)
+  int segment_rows;   // rows are sorted within segments this long, to keep gathers in the L2 cache
+  int* order;         // places past the rows in use are left alone
+  uint64_t* items;    // scratch, (2, rows)
   int* block_counts;  // scratch, (multiprocessors, kOrderDigits)
 };
 
+// clang-format off
 MMS_LAUNCHERS(
     void transpose_table(const Context&, const Table& table, const Rows& rows, int* out, int sources);
     void pair_lists(const Context&, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
                     void* scan_workspace);)
+// clang-format on
 namespace cuda {
 void row_order(const Context&, const OrderJob& job);
 }
 
 class Call;
 Table read_table(const Call& call, const char* name, const Tensor& table);
-PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts, int64_t volume);
+PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts,
+                          int64_t volume);
 
 void transpose_table(const Tensor& table, const Tensor& count, const Tensor& out);
-void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs, const Tensor& starts);
+void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs,
+                const Tensor& starts);
 void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order);
 
 template <class Module>

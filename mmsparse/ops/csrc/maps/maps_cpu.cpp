@@ -6,7 +6,8 @@
 
 namespace mmsparse::cpu {
 
-void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out, int sources) {
+void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out,
+                     int sources) {
   const int volume = table.volume;
   parallel_for(context, int64_t(sources) * volume, 1 << 16,
                [&](int64_t begin, int64_t end) { std::fill(out + begin, out + end, -1); });
@@ -19,8 +20,8 @@ void transpose_table(const Context& context, const Table& table, const Rows& row
   });
 }
 
-void pair_lists(const Context& context, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
-                void*) {
+void pair_lists(const Context& context, const Table& table, const Rows& rows,
+                const PairLists& lists, int* run_counts, void*) {
   const int volume = table.volume, runs = int(ceil_div(rows.live(), kPairRunRows));
   parallel_for(context, rows.live(), kPairRunRows, [&](int begin, int end) {
     for (int k = 0; k < volume; ++k) {

@@ -18,7 +18,8 @@ __global__ void transpose_kernel(const Table table, const Rows rows, int* out, i
 // A block takes a run of rows and up to 32 offsets. It counts their pairs, or, once the counts
 // have been summed, writes them.
 template <bool kWrite>
-__global__ void pair_kernel(const Table table, const Rows rows, const PairLists lists, int* run_counts, int runs) {
+__global__ void pair_kernel(const Table table, const Rows rows, const PairLists lists,
+                            int* run_counts, int runs) {
   __shared__ int cells[kPairRunRows][33];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_row = blockIdx.x * kPairRunRows, first_offset = blockIdx.y * 32;
@@ -26,7 +27,8 @@ __global__ void pair_kernel(const Table table, const Rows rows, const PairLists 
 #pragma unroll 16
   for (int r = warp; r < kPairRunRows; r += kWarps) {
     const bool inside = lane < offsets && first_row + r < live;
-    cells[r][lane] = inside ? table.cells[(first_row + r) * table.volume + first_offset + lane] : -1;
+    cells[r][lane] =
+        inside ? table.cells[(first_row + r) * table.volume + first_offset + lane] : -1;
   }
   __syncthreads();
   for (int column = warp; column < offsets; column += kWarps) {
@@ -53,13 +55,14 @@ __global__ void pair_kernel(const Table table, const Rows rows, const PairLists 
 
 }  // namespace
 
-void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out, int sources) {
+void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out,
+                     int sources) {
   fill_bytes(context, out, 0xff, int64_t(sources) * table.volume * sizeof(int));
   launch_items(context, transpose_kernel, table.rows * table.volume, table, rows, out, sources);
 }
 
-void pair_lists(const Context& context, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
-                void* scan_workspace) {
+void pair_lists(const Context& context, const Table& table, const Rows& rows,
+                const PairLists& lists, int* run_counts, void* scan_workspace) {
   const int runs = int(ceil_div(table.rows, kPairRunRows));
   if (!runs) return fill_bytes(context, lists.starts, 0, (table.volume + 1) * sizeof(int));
   const dim3 grid(runs, ceil_div(table.volume, 32));

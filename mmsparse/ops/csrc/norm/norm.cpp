@@ -8,8 +8,8 @@ namespace mmsparse {
 namespace {
 
 // The sums take one wave of blocks, or none are needed.
-NormShape read_shape(Call& call, const Tensor& x, const Tensor& count, const Tensor& statistics, bool training, bool relu,
-                     int parts_a_multiprocessor) {
+NormShape read_shape(Call& call, const Tensor& x, const Tensor& count, const Tensor& statistics,
+                     bool training, bool relu, int parts_a_multiprocessor) {
   constexpr int64_t kLeastPartValues = 1 << 14;
   const DType dtype = call.floating("x", x);
   call.expect("x", x, dtype, {kAny, kAny});
@@ -20,32 +20,41 @@ NormShape read_shape(Call& call, const Tensor& x, const Tensor& count, const Ten
   if (!parts_a_multiprocessor) return shape;
   const int most = call.on_cuda() ? parts_a_multiprocessor * call.context().multiprocessors : 256;
   shape.parts = int(std::min<int64_t>({most, x.shape[0], ceil_div(x.numel(), kLeastPartValues)}));
-  shape.partials = call.scratch((shape.parts + 1) * 2 * x.shape[1] * size_of(accumulator_of(dtype)));
+  shape.partials =
+      call.scratch((shape.parts + 1) * 2 * x.shape[1] * size_of(accumulator_of(dtype)));
   return shape;
 }
 
 }  // namespace
 
-void batch_norm(const Tensor& x, const Tensor& count, const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
-                const Tensor& running_var, const Tensor& batches_tracked, bool training, double momentum,
-                double eps, const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics) {
+void batch_norm(const Tensor& x, const Tensor& count, const Tensor& gamma, const Tensor& beta,
+                const Tensor& running_mean, const Tensor& running_var,
+                const Tensor& batches_tracked, bool training, double momentum, double eps,
+                const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics) {
   Call call("batch_norm_act", x);
   const NormShape shape = read_shape(call, x, count, statistics, training, relu, training ? 2 : 0);
   call.expect("out", out, shape.dtype, {x.shape[0], shape.channels});
   call.expect_optional("residual", residual, shape.dtype, {x.shape[0], shape.channels});
   call.expect_optional("num_batches_tracked", batches_tracked, DType::Int64, {});
-  call.check(training || (running_mean && running_var), "running statistics are needed outside training");
-  const NormJob job{shape, x.data, residual.data, out.data,
+  call.check(training || (running_mean && running_var),
+             "running statistics are needed outside training");
+  const NormJob job{shape,
+                    x.data,
+                    residual.data,
+                    out.data,
                     call.channel_vector("weight", gamma, shape.channels),
                     call.channel_vector("bias", beta, shape.channels),
                     call.channel_vector("running_mean", running_mean, shape.channels),
                     call.channel_vector("running_var", running_var, shape.channels),
-                    batches_tracked.as<int64_t>(), momentum, eps};
+                    batches_tracked.as<int64_t>(),
+                    momentum,
+                    eps};
   MMS_RUN_SIMD(call, batch_norm, job);
 }
 
-void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& grad, const Tensor& out, const Tensor& statistics,
-                         bool training, bool relu, const Tensor& grad_x, const Tensor& grad_residual,
+void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& grad,
+                         const Tensor& out, const Tensor& statistics, bool training, bool relu,
+                         const Tensor& grad_x, const Tensor& grad_residual,
                          const Tensor& grad_gamma, const Tensor& grad_beta) {
   Call call("batch_norm_act backward", x);
   const NormShape shape = read_shape(call, x, count, statistics, training, relu, 1);
@@ -53,8 +62,14 @@ void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& gra
   call.expect("grad_x", grad_x, shape.dtype, {x.shape[0], shape.channels});
   call.expect_optional("out", out, shape.dtype, {x.shape[0], shape.channels});
   call.expect_optional("grad_residual", grad_residual, shape.dtype, {x.shape[0], shape.channels});
-  call.check(bool(out) == bool(grad_residual) && (relu || !out), "out and grad_residual go together, after a ReLU");
-  const NormGradJob job{shape, x.data, grad.data, out.data, grad_x.data, grad_residual.data,
+  call.check(bool(out) == bool(grad_residual) && (relu || !out),
+             "out and grad_residual go together, after a ReLU");
+  const NormGradJob job{shape,
+                        x.data,
+                        grad.data,
+                        out.data,
+                        grad_x.data,
+                        grad_residual.data,
                         call.channel_vector("grad_weight", grad_gamma, shape.channels),
                         call.channel_vector("grad_bias", grad_beta, shape.channels)};
   MMS_RUN_SIMD(call, batch_norm_backward, job);

@@ -6,7 +6,8 @@
 
 namespace mmsparse {
 
-// The rows of the (kStatistics, channels) tensor that backward is given. y = (x - mean) * scale + beta.
+// The rows of the (kStatistics, channels) tensor that backward is given. y = (x - mean) * scale +
+// beta.
 enum Statistic { kMean, kInverseStd, kScale, kBeta, kStatistics };
 
 struct NormShape {
@@ -29,7 +30,8 @@ struct NormJob : NormShape {
 
   // Turns a channel's sums of (x - pivot) and its square into statistics.
   template <class Sum, class Read, class Write>
-  MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read, Write write) const {
+  MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read,
+                         Write write) const {
     double mean = read(running_mean, 0.0), variance = read(running_var, 1.0);
     const int rows = this->rows.live();
     if (training && rows) {
@@ -39,7 +41,8 @@ struct NormJob : NormShape {
       variance = spread < 0 ? 0 : spread;
       // One row has no variance to learn from.
       if (running_mean.data && rows > 1) write(running_mean, kept_mean + momentum * mean);
-      if (running_var.data && rows > 1) write(running_var, kept_variance + momentum * variance * rows / (rows - 1));
+      if (running_var.data && rows > 1)
+        write(running_var, kept_variance + momentum * variance * rows / (rows - 1));
       if (batches_tracked && c == 0) ++*batches_tracked;
     }
     const double inverse_std = 1 / std::sqrt(variance + eps);
@@ -67,7 +70,8 @@ struct NormGradJob : NormShape {
     if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
     if (grad_beta.data) write(grad_beta, sum);
     terms<Sum>()[c] = Sum(training && rows ? sum / rows : 0);
-    terms<Sum>()[channels + c] = Sum(training && rows ? moment * inverse_std * inverse_std / rows : 0);
+    terms<Sum>()[channels + c] =
+        Sum(training && rows ? moment * inverse_std * inverse_std / rows : 0);
   }
   template <class Sum>
   MMS_INLINE Sum* terms() const {
@@ -75,15 +79,19 @@ struct NormGradJob : NormShape {
   }
 };
 
+// clang-format off
 MMS_SIMD_LAUNCHERS(
     void batch_norm(const Context&, const NormJob& job);
     void batch_norm_backward(const Context&, const NormGradJob& job);)
+// clang-format on
 
-void batch_norm(const Tensor& x, const Tensor& count, const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
-                const Tensor& running_var, const Tensor& batches_tracked, bool training, double momentum,
-                double eps, const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics);
-void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& grad, const Tensor& out, const Tensor& statistics,
-                         bool training, bool relu, const Tensor& grad_x, const Tensor& grad_residual,
+void batch_norm(const Tensor& x, const Tensor& count, const Tensor& gamma, const Tensor& beta,
+                const Tensor& running_mean, const Tensor& running_var,
+                const Tensor& batches_tracked, bool training, double momentum, double eps,
+                const Tensor& residual, bool relu, const Tensor& out, const Tensor& statistics);
+void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& grad,
+                         const Tensor& out, const Tensor& statistics, bool training, bool relu,
+                         const Tensor& grad_x, const Tensor& grad_residual,
                          const Tensor& grad_gamma, const Tensor& grad_beta);
 
 template <class Module>

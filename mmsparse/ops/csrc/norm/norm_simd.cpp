@@ -15,7 +15,8 @@ void sum_columns(const Context& context, const NormShape& shape, Add add, Finish
   parallel_for(context, shape.parts, 1, [&](int64_t part, int64_t) {
     T* sums = partials + part * 2 * channels;
     std::fill_n(sums, 2 * channels, T(0));
-    for (int64_t row = part * shape.rows.live() / shape.parts; row < (part + 1) * shape.rows.live() / shape.parts; ++row)
+    for (int64_t row = part * shape.rows.live() / shape.parts;
+         row < (part + 1) * shape.rows.live() / shape.parts; ++row)
       add(row * channels, sums, sums + channels);
   });
   for (int c = 0; c < channels; ++c) {
@@ -30,9 +31,10 @@ void sum_columns(const Context& context, const NormShape& shape, Add add, Finish
 
 template <class Visit>
 void for_each_row(const Context& context, const NormShape& shape, Visit visit) {
-  parallel_for(context, shape.rows.live(), ceil_div(1 << 15, shape.channels), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) visit(row * shape.channels);
-  });
+  parallel_for(context, shape.rows.live(), ceil_div(1 << 15, shape.channels),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t row = begin; row < end; ++row) visit(row * shape.channels);
+               });
 }
 
 template <class T>
@@ -50,11 +52,14 @@ void forward(const Context& context, const NormJob& job) {
         }
       },
       [&](int c, double sum, double squares) {
-        job.finish<T>(c, x[c], sum, squares, [&](auto& vector, double otherwise) { return read_channel(vector, c, otherwise); },
-                      [&](auto& vector, double value) { write_channel(vector, c, value); });
+        job.finish<T>(
+            c, x[c], sum, squares,
+            [&](auto& vector, double otherwise) { return read_channel(vector, c, otherwise); },
+            [&](auto& vector, double value) { write_channel(vector, c, value); });
       });
   const T* statistics = static_cast<const T*>(job.statistics);
-  const T *mean = statistics + kMean * channels, *scale = statistics + kScale * channels, *beta = statistics + kBeta * channels;
+  const T *mean = statistics + kMean * channels, *scale = statistics + kScale * channels,
+          *beta = statistics + kBeta * channels;
   const T floor = job.relu ? T(0) : -T(INFINITY);
   T* out = static_cast<T*>(job.out);
   for_each_row(context, job, [=](int64_t at) {
@@ -73,10 +78,13 @@ void forward(const Context& context, const NormJob& job) {
 template <class T>
 void backward(const Context& context, const NormGradJob& job) {
   const int channels = job.channels;
-  const T *x = static_cast<const T*>(job.x), *grad = static_cast<const T*>(job.grad), *out = static_cast<const T*>(job.out);
+  const T *x = static_cast<const T*>(job.x), *grad = static_cast<const T*>(job.grad),
+          *out = static_cast<const T*>(job.out);
   const T* statistics = static_cast<const T*>(job.statistics);
-  const T *mean = statistics + kMean * channels, *scale = statistics + kScale * channels, *beta = statistics + kBeta * channels;
-  T *grad_x = static_cast<T*>(job.grad_x), *masked = out ? static_cast<T*>(job.grad_residual) : grad_x;
+  const T *mean = statistics + kMean * channels, *scale = statistics + kScale * channels,
+          *beta = statistics + kBeta * channels;
+  T *grad_x = static_cast<T*>(job.grad_x),
+    *masked = out ? static_cast<T*>(job.grad_residual) : grad_x;
   sum_columns<T>(
       context, job,
       [=, relu = job.relu](int64_t at, T* sum, T* moment) {
@@ -94,13 +102,15 @@ void backward(const Context& context, const NormGradJob& job) {
         add([](int) { return T(1); });
       },
       [&](int c, double sum, double moment) {
-        job.finish<T>(c, sum, moment, [&](auto& vector, double value) { write_channel(vector, c, value); });
+        job.finish<T>(c, sum, moment,
+                      [&](auto& vector, double value) { write_channel(vector, c, value); });
       });
   const T* terms = job.terms<T>();
   for_each_row(context, job, [=](int64_t at) {
 #pragma omp simd
     for (int c = 0; c < channels; ++c)
-      grad_x[at + c] = (masked[at + c] - terms[c] - (x[at + c] - mean[c]) * terms[channels + c]) * scale[c];
+      grad_x[at + c] =
+          (masked[at + c] - terms[c] - (x[at + c] - mean[c]) * terms[channels + c]) * scale[c];
   });
 }
 

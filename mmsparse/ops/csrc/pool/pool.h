@@ -30,13 +30,16 @@ MMS_INLINE bool beats(T value, T best) {
   return (value > best) | (value != value);
 }
 
+// clang-format off
 MMS_SIMD_LAUNCHERS(
     void max_pool(const Context&, const MaxPoolJob& job);
     void max_pool_backward(const Context&, const MaxPoolGradJob& job);)
+// clang-format on
 
-void max_pool(const Tensor& features, const Tensor& table, const Tensor& out, const Tensor& winners);
-void max_pool_backward(const Tensor& features, const Tensor& out, const Tensor& winners, const Tensor& grad,
-                       const Tensor& transposed, const Tensor& grad_features);
+void max_pool(const Tensor& features, const Tensor& table, const Tensor& out,
+              const Tensor& winners);
+void max_pool_backward(const Tensor& features, const Tensor& out, const Tensor& winners,
+                       const Tensor& grad, const Tensor& transposed, const Tensor& grad_features);
 
 template <class Module>
 void bind_pool(Module& module) {

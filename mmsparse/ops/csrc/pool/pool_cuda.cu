@@ -21,7 +21,8 @@ __global__ void max_pool_kernel(const MaxPoolJob job) {
     const auto values = load_pack<V>(features + int64_t(source) * job.channels);
     MMS_UNROLL
     for (int v = 0; v < V; ++v)
-      if (winners[v] < 0 || beats(Sum(values[v]), Sum(best[v]))) best[v] = values[v], winners[v] = source;
+      if (winners[v] < 0 || beats(Sum(values[v]), Sum(best[v])))
+        best[v] = values[v], winners[v] = source;
   }
   store_pack(static_cast<T*>(job.out) + own, best);
   if (job.winners) store_pack(job.winners + own, winners);
@@ -34,7 +35,7 @@ __global__ void max_pool_grad_kernel(const MaxPoolGradJob job) {
   if (row >= job.transposed.rows) return;
   Pack<T, V> features = {}, best = {}, result;
   Pack<int, V> winners = {};
-  if (!job.winners) features = load_pack<V>(static_cast<const T*>(job.features) + own);
+  if (job.features) features = load_pack<V>(static_cast<const T*>(job.features) + own);
   Sum sums[V] = {};
   for (int k = 0; k < job.transposed.volume; ++k) {
     const int output = job.transposed.cells[row * job.transposed.volume + k];
@@ -47,7 +48,8 @@ __global__ void max_pool_grad_kernel(const MaxPoolGradJob job) {
       best = load_pack<V>(static_cast<const T*>(job.out) + at);
     MMS_UNROLL
     for (int v = 0; v < V; ++v)
-      if (job.winners ? winners[v] == row : Sum(features[v]) == Sum(best[v])) sums[v] += Sum(grad[v]);
+      if (job.winners ? winners[v] == row : Sum(features[v]) == Sum(best[v]))
+        sums[v] += Sum(grad[v]);
   }
   MMS_UNROLL
   for (int v = 0; v < V; ++v) result[v] = T(sums[v]);
@@ -57,13 +59,16 @@ __global__ void max_pool_grad_kernel(const MaxPoolGradJob job) {
 }  // namespace
 
 void max_pool(const Context& context, const MaxPoolJob& job) {
-  dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.winners}, [&](auto zero, auto width) {
-    launch_items(context, max_pool_kernel<decltype(zero), width()>, int64_t(job.table.rows) * job.channels / width(), job);
-  });
+  dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.winners},
+                 [&](auto zero, auto width) {
+                   launch_items(context, max_pool_kernel<decltype(zero), width()>,
+                                int64_t(job.table.rows) * job.channels / width(), job);
+                 });
 }
 
 void max_pool_backward(const Context& context, const MaxPoolGradJob& job) {
-  dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.grad, job.winners, job.grad_features},
+  dispatch_packs(job.dtype, job.channels,
+                 {job.features, job.out, job.grad, job.winners, job.grad_features},
                  [&](auto zero, auto width) {
                    launch_items(context, max_pool_grad_kernel<decltype(zero), width()>,
                                 int64_t(job.transposed.rows) * job.channels / width(), job);

@@ -22,10 +22,12 @@ void pool_row(const MaxPoolJob& job, int64_t row) {
     const T* values = static_cast<const T*>(job.features) + int64_t(source) * channels;
     if (winners) {
 #pragma omp simd
-      for (int c = 0; c < channels; ++c) winners[c] = first | beats(values[c], best[c]) ? source : winners[c];
+      for (int c = 0; c < channels; ++c)
+        winners[c] = first | beats(values[c], best[c]) ? source : winners[c];
     }
 #pragma omp simd
-    for (int c = 0; c < channels; ++c) best[c] = first | beats(values[c], best[c]) ? values[c] : best[c];
+    for (int c = 0; c < channels; ++c)
+      best[c] = first | beats(values[c], best[c]) ? values[c] : best[c];
     first = false;
   }
 }

@@ -17,10 +17,12 @@ DType real_type(const Tensor& tensor) {
 Cloud read_cloud(const Call& call, const Tensor& points, const Triple& low, const Triple& size,
                  const Extents& extents) {
   call.expect("points", points, real_type(points), {kAny, kAny});
-  call.check(points.shape[1] >= 3, "points must start with x, y and z, got ", points.shape[1], " columns");
+  call.check(points.shape[1] >= 3, "points must start with x, y and z, got ", points.shape[1],
+             " columns");
   call.check(points.shape[0] < kMaxPoints, points.shape[0], " points are more than the limit of ",
              kMaxPoints - 1);
-  Cloud cloud{points.data, points.dtype == DType::Float64, int(points.shape[0]), points.shape[1], {}};
+  Cloud cloud{
+      points.data, points.dtype == DType::Float64, int(points.shape[0]), points.shape[1], {}};
   for (int axis = 0; axis < 3; ++axis) {
     call.check(extents[axis] >= 1 && extents[axis] <= kMaxGridExtent, "the grid must have 1 to ",
                kMaxGridExtent, " cells an axis, got ", extents[axis]);
@@ -41,8 +43,8 @@ Reduction read_reduction(const std::string& name) {
 
 }  // namespace
 
-void voxel_cells(const Tensor& points, const Triple& low, const Triple& size, const Extents& extents,
-                 const Tensor& out) {
+void voxel_cells(const Tensor& points, const Triple& low, const Triple& size,
+                 const Extents& extents, const Tensor& out) {
   Call call("voxelization", points);
   const Cloud cloud = read_cloud(call, points, low, size, extents);
   call.expect("out", out, DType::Int32, {cloud.count, 3});
@@ -51,17 +53,18 @@ void voxel_cells(const Tensor& points, const Triple& low, const Triple& size, co
 
 void group_points(const Tensor& points, const Tensor& batch_index, const Triple& low,
                   const Triple& size, const Extents& extents, int64_t samples, int64_t max_points,
-                  int64_t max_voxels, const Tensor& coords, const Tensor& starts, const Tensor& counts,
-                  const Tensor& members, const Tensor& total) {
+                  int64_t max_voxels, const Tensor& coords, const Tensor& starts,
+                  const Tensor& counts, const Tensor& members, const Tensor& total) {
   Call call("voxelize", points);
   GroupJob job{};
   job.cloud = read_cloud(call, points, low, size, extents);
   const int64_t count = job.cloud.count;
   job.batch_index = batch_index.data;
   job.wide_index = batch_index.dtype == DType::Int64;
-  call.expect_optional("batch_index", batch_index, job.wide_index ? DType::Int64 : DType::Int32, {count});
-  call.check(samples >= 0 && samples <= kMaxVoxelSamples, "batch_size must be 0 to ", kMaxVoxelSamples,
-             ", got ", samples);
+  call.expect_optional("batch_index", batch_index, job.wide_index ? DType::Int64 : DType::Int32,
+                       {count});
+  call.check(samples >= 0 && samples <= kMaxVoxelSamples, "batch_size must be 0 to ",
+             kMaxVoxelSamples, ", got ", samples);
   call.check(max_points >= 1 && max_voxels >= 1, "max_points and max_voxels must be positive");
   job.samples = int(samples);
   job.max_points = int(std::min(max_points, count));
@@ -95,8 +98,10 @@ void reduce_groups(const Tensor& features, const Tensor& members, const Tensor& 
   call.expect_optional("argmax", argmax, DType::Int64, {rows, channels});
   ReduceJob job{};
   job.reduction = read_reduction(reduction);
-  if (job.reduction == Reduction::Pad) call.expect("out", out, dtype, {rows, kAny, channels});
-  else call.expect("out", out, dtype, {rows, channels});
+  if (job.reduction == Reduction::Pad)
+    call.expect("out", out, dtype, {rows, kAny, channels});
+  else
+    call.expect("out", out, dtype, {rows, channels});
   call.check(channels <= INT_MAX / 2 && out.shape[1] <= INT_MAX / 2, "the rows are too wide");
   job.features = features.data;
   job.wide = dtype == DType::Float64;

@@ -69,8 +69,10 @@ struct GroupJob {
   // point of each sample. False where the batch index is at fault.
   MMS_INLINE bool mark_samples(int point, int* firsts) const {
     const bool last = point == cloud.count;
-    const int64_t before = point ? sample_of(point - 1) : -1, own = last ? samples : sample_of(point);
-    if (own < before || (point && before < 0) || (!last && (own < 0 || own >= samples))) return false;
+    const int64_t before = point ? sample_of(point - 1) : -1,
+                  own = last ? samples : sample_of(point);
+    if (own < before || (point && before < 0) || (!last && (own < 0 || own >= samples)))
+      return false;
     if (own > before)
       for (int64_t sample = before + 1; sample <= own; ++sample) firsts[sample] = point;
     return true;
@@ -99,7 +101,8 @@ struct ReduceJob {
   template <class T>
   MMS_INLINE const T* member(int row, int slot) const {
     const int point = members[starts[row] + slot];
-    return in_range(point, points) ? static_cast<const T*>(features) + int64_t(point) * channels : nullptr;
+    return in_range(point, points) ? static_cast<const T*>(features) + int64_t(point) * channels
+                                   : nullptr;
   }
 
   // Channels [first, first + W) of a row. Sums are in double and in point order, so that crowded
@@ -119,7 +122,8 @@ struct ReduceJob {
       for (int j = 0; j < W; ++j) sums[j] /= count;
     }
     MMS_UNROLL
-    for (int j = 0; j < W; ++j) static_cast<T*>(out)[int64_t(row) * channels + first + j] = T(sums[j]);
+    for (int j = 0; j < W; ++j)
+      static_cast<T*>(out)[int64_t(row) * channels + first + j] = T(sums[j]);
   }
 
   // NaN wins, as in torch.max.
@@ -158,21 +162,23 @@ struct ReduceJob {
   }
 };
 
+// clang-format off
 MMS_LAUNCHERS(
     void voxel_cells(const Context&, const Cloud& cloud, int* out);
     int64_t grouping_workspace_bytes(const GroupJob& job);
     void group_points(const Context&, const GroupJob& job, void* workspace);
     void reduce_groups(const Context&, const ReduceJob& job);)
+// clang-format on
 
 using Triple = std::array<float, 3>;
 using Extents = std::array<int, 3>;
 
-void voxel_cells(const Tensor& points, const Triple& low, const Triple& size, const Extents& extents,
-                 const Tensor& out);
+void voxel_cells(const Tensor& points, const Triple& low, const Triple& size,
+                 const Extents& extents, const Tensor& out);
 void group_points(const Tensor& points, const Tensor& batch_index, const Triple& low,
                   const Triple& size, const Extents& extents, int64_t samples, int64_t max_points,
-                  int64_t max_voxels, const Tensor& coords, const Tensor& starts, const Tensor& counts,
-                  const Tensor& members, const Tensor& total);
+                  int64_t max_voxels, const Tensor& coords, const Tensor& starts,
+                  const Tensor& counts, const Tensor& members, const Tensor& total);
 // `reduction` is pad, sum, mean or max. Rows past `total`, if that is given, are left unwritten.
 void reduce_groups(const Tensor& features, const Tensor& members, const Tensor& starts,
                    const Tensor& counts, const Tensor& total, const std::string& reduction,

@@ -17,7 +17,9 @@ struct Workspace {
   int* firsts;  // (samples + 1,) points
   int* bases;   // (samples + 1,) output rows
 
-  static int64_t bytes(const GroupJob& job) { return (10 * int64_t(job.cloud.count) + 2 * (job.samples + 1)) * 4; }
+  static int64_t bytes(const GroupJob& job) {
+    return (10 * int64_t(job.cloud.count) + 2 * (job.samples + 1)) * 4;
+  }
   Workspace(const GroupJob& job, void* memory) {
     const int64_t count = job.cloud.count;
     cells = static_cast<Cell*>(memory);
@@ -35,7 +37,8 @@ int number_voxels(const GroupJob& job, const Workspace& space, int sample) {
   const int max_points = job.max_points, max_voxels = job.max_voxels;
   if (!count) return 0;
   Cell* cells = space.cells + first;
-  int *table = space.table + 4 * int64_t(first), *voxels = space.voxels + first, *fills = space.fills + first;
+  int *table = space.table + 4 * int64_t(first), *voxels = space.voxels + first,
+      *fills = space.fills + first;
   // The sparser the table, the fewer mispredicted probes.
   const int bits = 63 - __builtin_clzll(std::min(4 * int64_t(count), 16 * int64_t(max_voxels)));
   const uint32_t mask = (1u << bits) - 1;
@@ -86,7 +89,8 @@ void pad_row(const ReduceJob& job, int row) {
   T* out = static_cast<T*>(job.out) + row * channels * job.slots;
   std::fill_n(out, channels * job.slots, T(0));
   for (int slot = 0, count = std::min(job.count_of(row), job.slots); slot < count; ++slot)
-    if (const T* from = job.member<T>(row, slot)) std::copy_n(from, channels, out + slot * channels);
+    if (const T* from = job.member<T>(row, slot))
+      std::copy_n(from, channels, out + slot * channels);
 }
 
 template <class T>
@@ -119,10 +123,12 @@ void group_points(const Context& context, const GroupJob& job, void* workspace) 
   });
   const int64_t grain = 1 + int64_t(job.samples) * 1024 / (job.cloud.count + 1);
   parallel_for(context, job.samples, grain, [&](int begin, int end) {
-    for (int sample = begin; sample < end; ++sample) space.bases[sample + 1] = number_voxels(job, space, sample);
+    for (int sample = begin; sample < end; ++sample)
+      space.bases[sample + 1] = number_voxels(job, space, sample);
   });
   space.bases[0] = 0;
-  for (int sample = 0; sample < job.samples; ++sample) space.bases[sample + 1] += space.bases[sample];
+  for (int sample = 0; sample < job.samples; ++sample)
+    space.bases[sample + 1] += space.bases[sample];
   parallel_for(context, job.samples, grain, [&](int begin, int end) {
     for (int sample = begin; sample < end; ++sample) write_voxels(job, space, sample);
   });

@@ -77,8 +77,9 @@ __global__ void tally_kernel(const GroupJob job, const Workspace space) {
   const int point = item_index(), count = job.cloud.count;
   if (point >= count) return;
   const Cell cell = cell_of(job, point);
-  const int owner =
-      cell.at[1] >= 0 ? space.index.find(cell, SiteIndex::probe_for(cell), count, [&](int id) { return cell_of(job, id); }) : -1;
+  const int owner = cell.at[1] >= 0 ? space.index.find(cell, SiteIndex::probe_for(cell), count,
+                                                       [&](int id) { return cell_of(job, id); })
+                                    : -1;
   space.owners[point] = owner >= 0 ? owner : count;
   space.tally[point] = owner == point;
   if (owner >= 0) atomicAdd(space.tally + count + owner, 1);
@@ -94,7 +95,8 @@ __global__ void cap_kernel(const GroupJob job, const Workspace space) {
     const int sample = first + lane;
     int own = 0;
     if (sample < job.samples)
-      own = min(space.tally[space.firsts[sample + 1]] - space.tally[space.firsts[sample]], job.max_voxels);
+      own = min(space.tally[space.firsts[sample + 1]] - space.tally[space.firsts[sample]],
+                job.max_voxels);
     int sum = own;
     for (int step = 1; step < 32; step *= 2) {
       const int below = __shfl_up_sync(kAllLanes, sum, step);
@@ -114,7 +116,8 @@ __global__ void place_kernel(const GroupJob job, const Workspace space) {
   const int voxel = space.tally[owner] - space.tally[space.firsts[sample]];
   if (voxel >= job.max_voxels) return;
   const int* sums = space.tally + count;
-  const int start = sums[owner] - sums[0], kept = min(sums[owner + 1] - sums[owner], job.max_points);
+  const int start = sums[owner] - sums[0],
+            kept = min(sums[owner + 1] - sums[owner], job.max_points);
   int* list = job.members + start;
   if (point == owner) {
     const int row = space.bases[sample] + voxel;
