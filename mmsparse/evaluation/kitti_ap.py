@@ -69,7 +69,7 @@ def _precision(
     truth_takes_part = np.isin(truths.types, [name, NEIGHBOUR.get(name, name)])
     truth_counts = (
         (truths.types == name)
-        & (_heights(truths) > min_height)
+        & (_heights(truths) >= min_height)
         & (truths.occlusion <= max_occlusion)
         & (truths.truncation <= max_truncation)
     )

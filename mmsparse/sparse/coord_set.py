@@ -152,7 +152,7 @@ class CoordSet:
         if self._reserve is not None:
             rows = self._reserve(total)
         elif self._unchecked:
-            verdict, rows = torch.cat((self._indexed()[-1:], total)).tolist()
+            verdict, rows = torch.cat((self._indexed().view(torch.int32)[-1:], total)).tolist()
             self._settle(verdict)
         else:
             rows = int(total)

@@ -9,6 +9,7 @@ namespace mmsparse::MMS_ISA {
 namespace {
 
 constexpr int kMaxBlockRows = 768;
+constexpr size_t kCachedWeightBytes = 512 << 10;
 constexpr int kBlockBytes = 384 << 10;  // of sums; they should stay in the L2 cache
 
 template <class T>
@@ -51,52 +52,71 @@ struct Convolution {
     }
   }
 
-  // `next_panel` is pulled towards the cache meanwhile, a slice with each tile.
+  // Each tile prefetches the next one's features and its own sums. `next_panel`, where weights
+  // outgrow the cache, is pulled in meanwhile, a slice with each tile.
   template <int V>
   void multiply(const T* const* sources, T* const* targets, int pairs, const T* panel, int column,
                 const T* next_panel) const {
-    constexpr int R = tile_rows(V);
-    for (int first = 0; first < pairs; first += R) {
+    constexpr int R = tile_rows(V), kSlices = V * kVectorBytes / 64;
+    for (int64_t first = 0; first < pairs; first += R) {
       if (column == 0)
-        for (int p = first + R; p < std::min(pairs, first + 2 * R); ++p)
+        for (int64_t p = first + R; p < pairs && p < first + 2 * R; ++p)
           prefetch_row(sources[p], inputs);
-      const char* coming = reinterpret_cast<const char*>(next_panel) +
-                           int64_t(std::min(first / R, V * kVectorBytes / 32 - 1)) * inputs * 32;
-      with_constant<R>(std::min(R, pairs - first), [&](auto rows) {
+      with_constant<R>(std::min<int64_t>(R, pairs - first), [&](auto rows) {
         const T* from[rows()];
-        std::copy_n(sources + first, rows(), from);
-        multiply_tile<rows(), V>([&](int r, int64_t i) { return from[r][i]; }, panel, inputs,
-                                 [&](int r) { return targets[first + r] + column; },
-                                 [&](int64_t i) {
-                                   if (V > 1) __builtin_prefetch(coming + i * 32, 0, 2);
-                                 });
+        for (int r = 0; r < rows(); ++r) {
+          from[r] = sources[first + r];
+          prefetch_row(targets[first + r] + column, V * Simd<T>::kLanes);
+        }
+        const auto left = [&](int r, int64_t i) { return from[r][i]; };
+        const auto out = [&](int r) { return targets[first + r] + column; };
+        if (rows() < R || !next_panel || first / R >= kSlices)
+          return multiply_tile<rows(), V>(left, panel, inputs, out, [](int64_t) {});
+        const char* slice = reinterpret_cast<const char*>(next_panel) + first / R * inputs * 64;
+        if constexpr (rows() == R)
+          multiply_tile<R, V>(left, panel, inputs, out,
+                              [&](int64_t i) { __builtin_prefetch(slice + i * 64, 0, 2); });
+      });
+    }
+  }
+
+  void add_offset(int k, int begin, const uint16_t* rows, int pairs, T* block) const {
+    const T* sources[kMaxBlockRows];
+    T* targets[kMaxBlockRows];
+    for (int p = 0; p < pairs; ++p) {
+      const int64_t source = job.table.cells[(begin + rows[p]) * volume + k];
+      sources[p] = static_cast<const T*>(job.features.data) + source * inputs;
+      targets[p] = block + int64_t(rows[p]) * padded;
+    }
+    const int64_t panel_size = int64_t(inputs) * panels.width();
+    const int64_t weight_size = panel_size * panels.count * volume;
+    for (int p = 0; p < panels.count; ++p) {
+      const int64_t at = (int64_t(k) * panels.count + p) * panel_size;
+      const bool cached = weight_size * sizeof(T) < kCachedWeightBytes;
+      const T* next_panel = cached ? nullptr : weight + (at + panel_size) % weight_size;
+      with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
+        multiply<vectors()>(sources, targets, pairs, weight + at, p * panels.width(), next_panel);
       });
     }
   }
 
   void run_block(int begin, int end, T* block) const {
-    const T* sources[kMaxBlockRows];
-    T* targets[kMaxBlockRows];
-    const T* features = static_cast<const T*>(job.features.data);
-    const int64_t panel_size = int64_t(inputs) * panels.width();
-    const T* last_panel = weight + (int64_t(volume) * panels.count - 1) * panel_size;
     std::fill_n(block, int64_t(end - begin) * padded, T(0));
-    for (int k = 0; k < volume; ++k) {
-      int pairs = 0;
+    for (int first = 0; first < volume; first += 32) {
+      const int offsets = std::min(32, volume - first), sources = job.features.rows;
+      uint16_t rows[32][kMaxBlockRows + 32];  // padded, so that lists fall in other cache sets
+      int pairs[32] = {};
       for (int row = begin; row < end; ++row) {
-        const int source = job.table.cells[row * volume + k];
-        const bool present = in_range(source, job.features.rows);
-        sources[pairs] = features + int64_t(present ? source : 0) * inputs;
-        targets[pairs] = block + int64_t(row - begin) * padded;
-        pairs += present;
+        const int* cells = job.table.cells + (row * volume + first);
+        uint32_t present = 0;
+#pragma omp simd reduction(| : present)
+        for (int k = 0; k < offsets; ++k) present |= uint32_t(in_range(cells[k], sources)) << k;
+        for (; present; present &= present - 1) {
+          const int k = __builtin_ctz(present);
+          rows[k][pairs[k]++] = uint16_t(row - begin);
+        }
       }
-      for (int p = 0; p < panels.count; ++p) {
-        const T* panel = weight + (int64_t(k) * panels.count + p) * panel_size;
-        with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
-          multiply<vectors()>(sources, targets, pairs, panel, p * panels.width(),
-                              panel == last_panel ? weight : panel + panel_size);
-        });
-      }
+      for (int k = 0; k < offsets; ++k) add_offset(first + k, begin, rows[k], pairs[k], block);
     }
     for (int row = begin; row < end; ++row) finish_row(block + int64_t(row - begin) * padded, row);
   }
@@ -106,10 +126,15 @@ struct Convolution {
     const T* residual =
         job.residual ? static_cast<const T*>(job.residual) + row * outputs : nullptr;
     const T floor = job.relu ? T(0) : -T(INFINITY);
-    for (int c = 0; c < outputs; ++c) {
-      const T value = sum[c] * scale[c] + shift[c] + (residual ? residual[c] : T(0));
-      out[c] = value < floor ? floor : value;
-    }
+    const T *scale = this->scale, *shift = this->shift;
+    const auto write = [=, outputs = outputs](auto added) {
+#pragma omp simd
+      for (int c = 0; c < outputs; ++c) {
+        const T value = sum[c] * scale[c] + shift[c] + added(c);
+        out[c] = value < floor ? floor : value;
+      }
+    };
+    residual ? write([=](int c) { return residual[c]; }) : write([](int) { return T(0); });
   }
 
   void run(const Context& context) const {

@@ -24,6 +24,59 @@ __global__ void lookup_kernel(const LookupJob job) {
   if (found >= 0 || job.mode == Lookup::Gather) job.record(row, k, found);
 }
 
+// Halving an axis rules out the offsets of the wrong parity, which is most of them. The kernels
+// for such rules give each row a few threads, which share out the others.
+constexpr int kRowThreads = 4;
+
+bool halves(const Rule& rule) {
+  return rule.divide && std::any_of(rule.stride, rule.stride + kMaxColumns,
+                                    [](int stride) { return stride % 2 == 0; });
+}
+
+// Calls visit(site, row, k). Every thread of the warp must come here.
+template <int W, class Visit>
+__device__ __forceinline__ void for_each_candidate(const Coords& coords, int live, const Rule& rule,
+                                                   Visit visit) {
+  const int lane = threadIdx.x % 32, row = item_index() / kRowThreads;
+  const Site<W> site = row < live ? coords.load<W>(row) : Site<W>{};
+  for (int first = 0; first < rule.volume; first += 32) {
+    const int own = min(first + lane, rule.volume - 1);
+    uint32_t left = __ballot_sync(kAllLanes, own == first + lane);
+    MMS_UNROLL
+    for (int j = 1; j < W; ++j) {
+      if (rule.stride[j] % 2) continue;
+      const uint32_t odd = __ballot_sync(kAllLanes, rule.offsets[own * rule.axes + j - 1] & 1);
+      left &= site.at[j] & 1 ? odd : ~odd;
+    }
+    if (row >= live) continue;
+    MMS_UNROLL
+    for (int i = 1; i < kRowThreads; ++i)
+      if (i <= lane % kRowThreads) left &= left - 1;
+    while (left) {
+      visit(site, row, first + __ffs(left) - 1);
+      MMS_UNROLL
+      for (int i = 0; i < kRowThreads; ++i) left &= left - 1;
+    }
+  }
+}
+
+template <int W>
+__global__ void lookup_halving_kernel(const LookupJob job) {
+  for_each_candidate<W>(job.queries, job.rows.live(), job.rule, [&](Site<W> site, int row, int k) {
+    if (job.rule.step(site, k)) job.record(row, k, job.find(site, SiteIndex::probe_for(site)));
+  });
+}
+
+template <int W>
+__global__ void propose_halving_kernel(const SitesJob job) {
+  for (int64_t word = item_index(); word <= job.words; word += int64_t(gridDim.x) * kBlock) {
+    if (word < job.words) job.owners[word] = 0;
+    job.ranks[word] = 0;
+  }
+  for_each_candidate<W>(job.coords, job.rows.live(), job.rule,
+                        [&](const Site<W>& site, int row, int k) { job.propose(site, row, k); });
+}
+
 // Also clears the owner bits and their counts, which saves a launch.
 template <int W>
 __global__ void propose_kernel(const SitesJob job) {
@@ -64,17 +117,24 @@ void build_index(const Context& context, const IndexJob& job) {
 }
 
 void neighbor_table(const Context& context, const LookupJob& job) {
-  if (job.mode != Lookup::Gather) fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
+  const bool halving = halves(job.rule) && job.mode != Lookup::Mirror;
+  if (halving || job.mode != Lookup::Gather)
+    fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
+  const int64_t items = int64_t(job.rows.capacity) * (halving ? kRowThreads : job.offsets_to_try());
   dispatch_columns(job.queries.columns, [&](auto width) {
-    launch_items(context, lookup_kernel<width()>, job.rows.capacity * job.offsets_to_try(), job);
+    launch_items(context, halving ? lookup_halving_kernel<width()> : lookup_kernel<width()>, items,
+                 job);
   });
 }
 
 void rank_sites(const Context& context, const SitesJob& job, void* scan_workspace) {
   const int64_t entries = int64_t(job.index.mask) + 1;
   fill_bytes(context, job.index.entries, 0xff, entries * 8);
+  const bool halving = halves(job.rule);
+  const int64_t items = int64_t(job.rows.capacity) * (halving ? kRowThreads : job.rule.volume) + 1;
   dispatch_columns(job.coords.columns, [&](auto width) {
-    launch_items(context, propose_kernel<width()>, job.rows.capacity * job.rule.volume + 1, job);
+    launch_items(context, halving ? propose_halving_kernel<width()> : propose_kernel<width()>,
+                 items, job);
   });
   launch_items(context, mark_owners_kernel, entries, job);
   exclusive_sum(context, job.ranks, job.ranks, job.words + 1, scan_workspace);

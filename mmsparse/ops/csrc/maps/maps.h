@@ -45,9 +45,10 @@ struct OrderJob {
 
 // clang-format off
 MMS_LAUNCHERS(
-    void transpose_table(const Context&, const Table& table, const Rows& rows, int* out, int sources);
-    void pair_lists(const Context&, const Table& table, const Rows& rows, const PairLists& lists, int* run_counts,
-                    void* scan_workspace);)
+    void transpose_table(const Context&, const Table& table, const Rows& rows, int* out,
+                         int sources);
+    void pair_lists(const Context&, const Table& table, const Rows& rows, const PairLists& lists,
+                    int* run_counts, void* scan_workspace);)
 // clang-format on
 namespace cuda {
 void row_order(const Context&, const OrderJob& job);
