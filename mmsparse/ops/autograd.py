@@ -8,6 +8,17 @@ import torch
 from torch.autograd.function import once_differentiable
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python that prepares its arguments for `torch.func`."""
+    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    transforming = torch._C._are_functorch_transforms_active
+
+    def apply(*args: Any) -> Any:
+        return function.apply(*args) if transforming() else bare(*args)
+
+    return apply
+
+
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """`once_differentiable`, without its cost in the usual case that no graph is being made."""
     guarded = once_differentiable(backward)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import first_order
+from .autograd import direct_apply, first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
 from .norm import Norm, batch_norm_act, norm_backward, norm_forward
@@ -96,6 +96,9 @@ class _SparseConv(torch.autograd.Function):
         return *grads, grad_residual if needed[5] else None, None
 
 
+_record_conv = direct_apply(_SparseConv)
+
+
 def _refuse(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> ValueError:
     if weight.dim() < 3:
         return ValueError(f"weight must have shape (out, *kernel, in), got {tuple(weight.shape)}")
@@ -145,5 +148,5 @@ def sparse_conv(
     if state.training or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     ):
-        return _SparseConv.apply(*inputs, (kernel_map, norm, relu))
+        return _record_conv(*inputs, (kernel_map, norm, relu))
     return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)

@@ -35,7 +35,12 @@ class Ranking(NamedTuple):
     @property
     def total(self) -> Tensor:
         """(1,) int32, on the device."""
-        return self.words[-1:]
+        return self.words[-2:-1]
+
+    def read(self) -> tuple[int, int]:
+        """The total, and the last word of the index that was given, in one sync."""
+        total, verdict = self.words[-2:].tolist()
+        return total, verdict
 
     def sites(self, rows: int, first: Tensor | None = None) -> Tensor:
         """The first `rows` sites, (rows, 1 + D). Fills `first` with the row each came from."""
@@ -88,14 +93,15 @@ def rank_sites(
     bounds: Sequence[int] = (),
     count: Tensor | None = None,
     fan_out: int | None = None,  # the most sites that one row can reach; K if not known
+    index: Tensor | None = None,  # of `coords`
 ) -> Ranking:
     """Numbers, by first appearance, the sites within `bounds` that `rule` leads to. No sync."""
     coords, volume = coords.contiguous(), rule.offsets.shape[0]
     most = coords.shape[0] * (fan_out or volume)
     if bounds:
         most = min(most, math.prod(bounds))
-    words = coords.new_empty((coords.shape[0] * volume + 31) // 32 * 2 + 1)
-    ext.rank_sites(coords, count, *rule, bounds, most, words)
+    words = coords.new_empty((coords.shape[0] * volume + 31) // 32 * 2 + 2)
+    ext.rank_sites(coords, count, *rule, bounds, most, index, words)
     return Ranking(coords, rule, words)
 
 

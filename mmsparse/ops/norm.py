@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .autograd import first_order
+from .autograd import direct_apply, first_order
 from .ext_loader import ext
 from .precision import needs_widening, widened
 
@@ -92,6 +92,9 @@ class _BatchNormAct(torch.autograd.Function):
         return *grads, masked if ctx.needs_input_grad[3] else None, None, None, None
 
 
+_record_norm = direct_apply(_BatchNormAct)
+
+
 def batch_norm_act(
     x: Tensor,  # (N, C)
     norm: Norm,
@@ -113,4 +116,4 @@ def batch_norm_act(
         residual = residual.to(x.dtype).contiguous()
     if not torch.is_grad_enabled():
         return norm_forward(x.contiguous(), norm, residual, relu, count)[0]
-    return _BatchNormAct.apply(x.contiguous(), norm.weight, norm.bias, residual, norm, relu, count)
+    return _record_norm(x.contiguous(), norm.weight, norm.bias, residual, norm, relu, count)

@@ -147,19 +147,19 @@ class CoordSet:
         shape = output_shape(spec, self._grid)
         rule = rules(spec, self.coords.device)
         bounds = (self.batch_size, *shape)
-        ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out)
-        total = ranking.total
-        if self._reserve is not None:
-            rows = self._reserve(total)
-        elif self._unchecked:
-            verdict, rows = torch.cat((self._indexed().view(torch.int32)[-1:], total)).tolist()
+        index = self._indexed() if self._unchecked else None
+        ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out, index)
+        total = None
+        if self._reserve is None:
+            rows, verdict = ranking.read()
             self._settle(verdict)
         else:
-            rows = int(total)
+            total = ranking.total
+            rows = self._reserve(total)
         outputs = object.__new__(CoordSet)  # nothing here needs checking
         outputs.coords = ranking.sites(rows)
         outputs._grid, outputs.batch_size = shape, self.batch_size
-        outputs._count = None if self._reserve is None else total
+        outputs._count = total
         outputs._reserve, outputs._unchecked = self._reserve, False
         outputs._index, outputs._maps = None, {}
         return outputs

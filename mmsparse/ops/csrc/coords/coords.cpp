@@ -66,7 +66,7 @@ SitesJob read_sites_job(const Call& call, const Tensor& coords, const Tensor& co
   job.rows = call.rows(coords, count);
   job.rule = read_rule(call, offsets, stride, divide, coords);
   job.words = int(ceil_div(coords.shape[0] * job.rule.volume, 32));
-  call.expect("ranking", ranking, DType::Int32, {2 * int64_t(job.words) + 1});
+  call.expect("ranking", ranking, DType::Int32, {2 * int64_t(job.words) + 2});
   job.owners = ranking.as<uint32_t>();
   job.ranks = ranking.as<int>() + job.words;
   return job;
@@ -107,10 +107,11 @@ void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& of
 
 void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
                 const Ints& stride, bool divide, const Ints& bounds, int64_t most,
-                const Tensor& ranking) {
+                const Tensor& index, const Tensor& ranking) {
   Call call("rank_sites", coords);
   SitesJob job = read_sites_job(call, coords, count, offsets, stride, divide, ranking);
   job.bounds = read_bounds(call, bounds, job.coords.columns);
+  if (index) job.fault = read_index(call, index, coords.shape[0]).entries + (index.shape[0] - 1);
   call.check(most >= 0 && most <= kMaxTableSize, "cannot hold ", most, " sites");
   int64_t entries = 32;
   while (entries < most + most / 4 && entries < kMaxEntries) entries *= 2;

@@ -76,6 +76,10 @@ struct SitesJob {
   uint32_t* owners;  // one bit a candidate, in `words` words
   int* ranks;        // (words + 1,): the owners before each word
   int words;
+  const SiteIndex::Entry* fault;  // optional: that of the coordinates' index
+
+  // Placed after the total, so that one read gives the host both.
+  MMS_INLINE void pass_on_fault() const { ranks[words + 1] = fault ? int(*fault) : -1; }
 
   template <int W>
   MMS_INLINE Site<W> site_of(int candidate) const {
@@ -120,11 +124,11 @@ void build_index(const Tensor& coords, const Tensor& count, const Ints& bounds,
 void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& offsets,
                     const Ints& stride, bool divide, const Tensor& sites, const Tensor& index,
                     int mode, const Tensor& table);
-// `ranking` is (2 * words + 1,) int32 and ends with the number of sites, of which there may be
-// at most `most`.
+// `ranking` is (2 * words + 2,) int32. It ends with the number of sites, of which there may be at
+// most `most`, and the last word of the optional `index` of `coords`.
 void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
                 const Ints& stride, bool divide, const Ints& bounds, int64_t most,
-                const Tensor& ranking);
+                const Tensor& index, const Tensor& ranking);
 void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride, bool divide,
                  const Tensor& ranking, const Tensor& out, const Tensor& first);
 

@@ -118,6 +118,7 @@ void rank_sites(const Context& context, const SitesJob& job, void*) {
     for (int i = 0; i < count; ++i)
       __atomic_fetch_or(job.owners + found[i] / 32, 1u << found[i] % 32, __ATOMIC_RELAXED);
   });
+  job.pass_on_fault();
   job.ranks[0] = 0;
   for (int word = 0; word < job.words; ++word)
     job.ranks[word + 1] = job.ranks[word] + __builtin_popcount(job.owners[word]);

@@ -89,6 +89,7 @@ __global__ void propose_kernel(const SitesJob job) {
 
 __global__ void mark_owners_kernel(const SitesJob job) {
   const int64_t slot = item_index();
+  if (slot == 0) job.pass_on_fault();
   if (slot > job.index.mask) return;
   const int owner = int(job.index.entries[slot]);
   if (owner < 0) return;
