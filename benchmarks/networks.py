@@ -63,7 +63,7 @@ class NetworkStep:
         return torch.cat([grad.flatten() for grad in grads if grad is not None and grad.dim() > 1])
 
 
-def _compare(setting: Setting, name: str, device: str, training: bool) -> Row:
+def _compare(setting: Setting, name: str, device: str, training: bool, check: bool = True) -> Row:
     network = NETWORKS[name]
     size = network.training_batch if training else 1
     batches = [setting.scans.batch(network.grid, size, seed, device) for seed in range(4)]
@@ -71,23 +71,27 @@ def _compare(setting: Setting, name: str, device: str, training: bool) -> Row:
     def step(layers: Layers) -> NetworkStep:
         return NetworkStep(network, layers, batches, training)
 
-    steps = {"mmsparse": step(OwnLayers()), "face": step(SpconvLayers(face))}
+    steps = {"mmsparse": step(OwnLayers())}
+    if device == "cuda":
+        steps["face"] = step(SpconvLayers(face))
     if device == "cuda" and not training:
         steps.update(eager=steps["mmsparse"], mmsparse=step(OwnLayers()).graphed())
     row: Row = {"case": name, "voxels": len(batches[0].coords)}
     if setting.peer is not None:
-        peer = step(SpconvLayers(setting.peer))
-        # spconv's CPU kernels race on several threads, so the check uses one.
-        with setting.threads(1):
-            want = peer.result()
-        limit = 1e-4 if device == "cpu" else 0.1 if training else 0.01
-        row["error"] = max(
-            require_close(f"{name} ({k})", s.result(), want, limit) for k, s in steps.items()
-        )
-        steps["spconv"] = peer
+        steps["spconv"] = step(SpconvLayers(setting.peer))
+        if check:
+            with setting.threads(1):  # the check then does not depend on how either is threaded
+                results = {key: one.result() for key, one in steps.items()}
+            want, limit = (
+                results.pop("spconv"),
+                1e-4 if device == "cpu" else 0.1 if training else 0.01,
+            )
+            row["error"] = max(
+                require_close(f"{name} ({key})", got, want, limit) for key, got in results.items()
+            )
     repeats = setting.repeats if device == "cuda" else max(3, setting.repeats // 10)
     row.update({f"{key} ms": ms for key, ms in wall_ms(steps, device, repeats).items()})
-    for key in {"mmsparse", "spconv"} & steps.keys() if device == "cuda" else ():
+    for key in ("mmsparse", "spconv")[: 1 + ("spconv" in steps)] if device == "cuda" else ():
         row[f"{key} GPU ms"] = gpu_ms(steps[key], 4)
         if training:
             row[f"{key} MiB"] = peak_mib(steps[key])
@@ -106,7 +110,8 @@ def cpu_inference(setting: Setting) -> Iterator[Row]:
     for threads in sorted({min(2, setting.cores), setting.cores}):
         with setting.threads(threads):
             for name in NETWORKS:
-                yield {**_compare(setting, name, "cpu", training=False), "threads": threads}
+                row = _compare(setting, name, "cpu", training=False, check=threads <= 2)
+                yield {"case": name, "threads": threads} | row
 
 
 def scaling(setting: Setting) -> Iterator[Row]:
