@@ -31,8 +31,9 @@ class OwnLayers:
 class SpconvLayers:
     """The same pieces as spconv's users write them. `api` is `spconv.pytorch` or our face of it."""
 
-    def __init__(self, api: Any) -> None:
+    def __init__(self, api: Any, **conv_options: Any) -> None:
         self.api, self.chain = api, api.SparseSequential
+        self.options = {"bias": False, **conv_options}
 
     def tensor(self, features: torch.Tensor, batch: Batch) -> Any:
         return self.api.SparseConvTensor(features, batch.coords.clone(), batch.shape, batch.size)
@@ -41,7 +42,7 @@ class SpconvLayers:
         return tensors[0].replace_feature(torch.cat([x.features for x in tensors], 1))
 
     def unit(self, kind: str, inputs: int, outputs: int, key: str, *geometry: Any) -> nn.Module:
-        conv = getattr(self.api, kind)(inputs, outputs, *geometry, bias=False, indice_key=key)
+        conv = getattr(self.api, kind)(inputs, outputs, *geometry, indice_key=key, **self.options)
         return self.chain(conv, nn.BatchNorm1d(outputs), nn.ReLU())
 
     def residual(self, inputs: int, outputs: int, key: str) -> nn.Module:
@@ -51,7 +52,9 @@ class SpconvLayers:
             def __init__(self) -> None:
                 super().__init__()
                 self.first = layers.unit("SubMConv3d", inputs, outputs, key, 3)
-                self.second = layers.api.SubMConv3d(outputs, outputs, 3, bias=False, indice_key=key)
+                self.second = layers.api.SubMConv3d(
+                    outputs, outputs, 3, indice_key=key, **layers.options
+                )
                 self.norm = nn.BatchNorm1d(outputs)
                 widen = nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs)
                 self.shortcut = nn.Identity() if inputs == outputs else nn.Sequential(*widen)

@@ -78,7 +78,9 @@ def _compare(setting: Setting, name: str, device: str, training: bool, check: bo
         steps.update(eager=steps["mmsparse"], mmsparse=step(OwnLayers()).graphed())
     row: Row = {"case": name, "voxels": len(batches[0].coords)}
     if setting.peer is not None:
-        steps["spconv"] = step(SpconvLayers(setting.peer))
+        # spconv's CUDA build must be told to use the one algorithm that it has for the CPU.
+        options = {"algo": setting.peer.ConvAlgo.Native} if device == "cpu" else {}
+        steps["spconv"] = step(SpconvLayers(setting.peer, **options))
         if check:
             with setting.threads(1):  # the check then does not depend on how either is threaded
                 results = {key: one.result() for key, one in steps.items()}

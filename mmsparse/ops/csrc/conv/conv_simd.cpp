@@ -9,6 +9,7 @@ namespace mmsparse::MMS_ISA {
 namespace {
 
 constexpr int kMaxBlockRows = 768;
+constexpr size_t kCachedWeightBytes = 512 << 10;
 constexpr int kBlockBytes = 384 << 10;  // of sums; they should stay in the L2 cache
 
 template <class T>
@@ -51,66 +52,56 @@ struct Convolution {
     }
   }
 
-  // The part of a block's output that has not been pulled into the cache yet.
-  struct Cold {
-    const T *next, *end;
-  };
-
-  // Memory is asked for a little at a time, under the arithmetic: the next tile's features, a
-  // slice of `next_panel`, and a little of the output.
+  // Each tile prefetches the next one's features and its own sums. `next_panel`, where weights
+  // outgrow the cache, is pulled in meanwhile, a slice with each tile.
   template <int V>
   void multiply(const T* const* sources, T* const* targets, int pairs, const T* panel, int column,
-                const T* next_panel, Cold& cold) const {
-    constexpr int R = tile_rows(V), kSlices = ceil_div(V * kVectorBytes, 32),
-                  kLine = 64 / sizeof(T);
+                const T* next_panel) const {
+    constexpr int R = tile_rows(V), kSlices = V * kVectorBytes / 64;
     for (int64_t first = 0; first < pairs; first += R) {
-      for (int line = 0; line < 2 * V && cold.next < cold.end; ++line, cold.next += kLine)
-        __builtin_prefetch(cold.next, 1, 2);
-      const char* slice = reinterpret_cast<const char*>(first / R < kSlices ? next_panel : panel) +
-                          first / R % kSlices * inputs * 32;
-      const T* const* coming = sources + first + R;
-      const auto ahead = [&](int64_t i) {
-        __builtin_prefetch(coming[i / 2 % 8] + (i & ~15));
-        if (V > 1) __builtin_prefetch(slice + i * 32, 0, 2);
-      };
+      if (column == 0)
+        for (int64_t p = first + R; p < pairs && p < first + 2 * R; ++p)
+          prefetch_row(sources[p], inputs);
       with_constant<R>(std::min<int64_t>(R, pairs - first), [&](auto rows) {
         const T* from[rows()];
         for (int r = 0; r < rows(); ++r) {
           from[r] = sources[first + r];
           prefetch_row(targets[first + r] + column, V * Simd<T>::kLanes);
         }
-        multiply_tile<rows(), V>([&](int r, int64_t i) { return from[r][i]; }, panel, inputs,
-                                 [&](int r) { return targets[first + r] + column; }, ahead);
+        const auto left = [&](int r, int64_t i) { return from[r][i]; };
+        const auto out = [&](int r) { return targets[first + r] + column; };
+        if (rows() < R || !next_panel || first / R >= kSlices)
+          return multiply_tile<rows(), V>(left, panel, inputs, out, [](int64_t) {});
+        const char* slice = reinterpret_cast<const char*>(next_panel) + first / R * inputs * 64;
+        if constexpr (rows() == R)
+          multiply_tile<R, V>(left, panel, inputs, out,
+                              [&](int64_t i) { __builtin_prefetch(slice + i * 64, 0, 2); });
       });
     }
   }
 
-  void add_offset(int k, int begin, const uint16_t* rows, int pairs, T* block, Cold& cold) const {
-    const T* sources[kMaxBlockRows + 16];  // with room for `multiply` to look ahead
+  void add_offset(int k, int begin, const uint16_t* rows, int pairs, T* block) const {
+    const T* sources[kMaxBlockRows];
     T* targets[kMaxBlockRows];
-    if (!pairs) return;
     for (int p = 0; p < pairs; ++p) {
       const int64_t source = job.table.cells[(begin + rows[p]) * volume + k];
       sources[p] = static_cast<const T*>(job.features.data) + source * inputs;
       targets[p] = block + int64_t(rows[p]) * padded;
     }
-    std::fill_n(sources + pairs, 16, sources[0]);
     const int64_t panel_size = int64_t(inputs) * panels.width();
     const int64_t weight_size = panel_size * panels.count * volume;
     for (int p = 0; p < panels.count; ++p) {
       const int64_t at = (int64_t(k) * panels.count + p) * panel_size;
-      const T* next_panel = weight + (at + panel_size) % weight_size;
+      const bool cached = weight_size * sizeof(T) < kCachedWeightBytes;
+      const T* next_panel = cached ? nullptr : weight + (at + panel_size) % weight_size;
       with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
-        multiply<vectors()>(sources, targets, pairs, weight + at, p * panels.width(), next_panel,
-                            cold);
+        multiply<vectors()>(sources, targets, pairs, weight + at, p * panels.width(), next_panel);
       });
     }
   }
 
   void run_block(int begin, int end, T* block) const {
     std::fill_n(block, int64_t(end - begin) * padded, T(0));
-    const T* out = static_cast<const T*>(job.out.data);
-    Cold cold{out + int64_t(begin) * outputs, out + int64_t(end) * outputs};
     for (int first = 0; first < volume; first += 32) {
       const int offsets = std::min(32, volume - first), sources = job.features.rows;
       uint16_t rows[32][kMaxBlockRows + 32];  // padded, so that lists fall in other cache sets
@@ -125,8 +116,7 @@ struct Convolution {
           rows[k][pairs[k]++] = uint16_t(row - begin);
         }
       }
-      for (int k = 0; k < offsets; ++k)
-        add_offset(first + k, begin, rows[k], pairs[k], block, cold);
+      for (int k = 0; k < offsets; ++k) add_offset(first + k, begin, rows[k], pairs[k], block);
     }
     for (int row = begin; row < end; ++row) finish_row(block + int64_t(row - begin) * padded, row);
   }

@@ -34,28 +34,24 @@ MMS_INLINE void with_constant(int value, Body body) {
 }
 
 // out(r)[:] += sum over i < depth of left(r, i) * panel[i][:], for R rows and V vectors.
-// `ahead(i)` may prefetch; it is called for each even i.
+// `ahead(i)` may prefetch; it is called once for each i.
 template <int R, int V, class T, class Left, class Out, class Ahead>
 MMS_INLINE void multiply_tile(Left left, const T* panel, int depth, Out out, Ahead ahead) {
   using S = Simd<T>;
   typename S::Vector sums[R][V] = {};
-  const auto step = [&](int64_t i) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < depth; ++i, panel += V * S::kLanes) {
     typename S::Vector right[V];
+    ahead(i);
     MMS_UNROLL
-    for (int v = 0; v < V; ++v) right[v] = S::load(panel + (i * V + v) * S::kLanes);
+    for (int v = 0; v < V; ++v) right[v] = S::load(panel + v * S::kLanes);
     MMS_UNROLL
     for (int r = 0; r < R; ++r) {
       const T scalar = left(r, i);
       MMS_UNROLL
       for (int v = 0; v < V; ++v) sums[r][v] += scalar * right[v];
     }
-  };
-  for (int64_t i = 0; i + 1 < depth; i += 2) {
-    ahead(i);
-    step(i);
-    step(i + 1);
   }
-  if (depth % 2) step(depth - 1);
   MMS_UNROLL
   for (int r = 0; r < R; ++r) {
     T* row = out(r);
