@@ -11,7 +11,9 @@
 #include "maps/maps.h"
 #include "norm/norm.h"
 #include "pool/pool.h"
+#include "segment/segment.h"
 #include "voxels/voxels.h"
+#include "window/window.h"
 
 namespace py = pybind11;
 
@@ -138,5 +140,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_maps(module);
   bind_norm(module);
   bind_pool(module);
+  bind_segment(module);
   bind_voxels(module);
+  bind_window(module);
 }
