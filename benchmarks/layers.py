@@ -87,7 +87,7 @@ def _our_map(batch: Batch, spec: KernelSpec, _: int = 0) -> torch.Tensor:
 def _peer_map(peer: Any, batch: Batch, spec: KernelSpec, _: int = 0) -> torch.Tensor:
     return peer.ops.get_indice_pairs_implicit_gemm(
         batch.coords, batch.size, batch.shape, peer.ConvAlgo.MaskImplicitGemm,
-        *map(list, spec[1:]), subm=spec.kind == "submanifold", is_train=False,
+        *map(list, spec[1:6]), subm=spec.kind == "submanifold", is_train=False,
     )[2].T  # fmt: skip
 
 

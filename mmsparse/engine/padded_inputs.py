@@ -22,12 +22,15 @@ class _PaddedSites(CoordSet):
     copied_maps: list[KernelSpec]
 
     @property
-    def spatial_shape(self) -> tuple[int, ...]:
+    def spatial_shape(self) -> tuple[int, ...] | None:
         self.grid_matters = True
-        return self._grid
+        return self._grid or None
 
     def _outputs(self, spec: KernelSpec) -> CoordSet:
         raise RuntimeError(f"prepare() did not build the map of {spec}; set cuda_graph=False")
+
+    def _kept_map_onto(self, outputs: CoordSet, spec: KernelSpec) -> KernelMap:
+        raise RuntimeError("maps onto given sites cannot be replayed; set cuda_graph=False")
 
 
 def _site_sets(sites: CoordSet) -> Iterator[CoordSet]:
@@ -120,7 +123,7 @@ class PaddedInputs:
         if len(leaves) != len(self._buffers) or len(sets) != len(self._sets):
             return False
         for exact, padded in zip(sets, self._sets, strict=True):
-            same_grid = not padded.grid_matters or exact.spatial_shape == padded._grid
+            same_grid = not padded.grid_matters or exact._grid == padded._grid
             same_maps = list(exact._maps) == padded.copied_maps
             if not (same_grid and same_maps and exact.batch_size == padded.batch_size):
                 return False

@@ -98,6 +98,10 @@ class KernelMap:
         other.flipped, other.fan_out = not self.flipped, self.fan_out
         return other
 
+    def table_back(self) -> Tensor:
+        """(inputs, K) int32: the transposed table, with its columns reversed if `symmetric`."""
+        return self.table if self.symmetric else self.transposed().table
+
     @property
     def table(self) -> Tensor:
         """(outputs, K) int32: the input row behind each offset, or -1."""

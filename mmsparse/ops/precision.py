@@ -14,6 +14,11 @@ def autocast_dtype(features: Tensor) -> torch.dtype | None:
     return None
 
 
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type that kernels keep sums of `dtype` in."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
 def needs_widening(features: Tensor) -> bool:
     """CPU kernels take 16-bit types as float32."""
     return not features.is_cuda and features.dtype in SIXTEEN_BIT

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -24,27 +26,37 @@ class CoordSet:
 
     They are checked when first used, in the same wait for the device as the first map needs.
     Pass `check=False` for coordinates that are known to be distinct and in bounds.
+    With a `spatial_shape` of None the grid is unbounded, and coordinates may be negative.
     """
+
+    _maps_onto: "WeakKeyDictionary[CoordSet, dict[KernelSpec, KernelMap]] | None" = None
 
     def __init__(
         self,
         coords: Tensor,  # (N, 1 + D) int32: the batch index, then the axes of `spatial_shape`
-        spatial_shape: Sequence[int],
+        spatial_shape: Sequence[int] | None,
         batch_size: int,
         check: bool = True,
     ) -> None:
         if not isinstance(coords, Tensor) or coords.dtype != torch.int32:
             found = coords.dtype if isinstance(coords, Tensor) else type(coords).__name__
             raise TypeError(f"coordinates must be an int32 tensor, got {found}")
-        axes = len(spatial_shape)
-        if coords.dim() != 2 or coords.shape[1] != 1 + axes or not 1 <= axes <= MAX_AXES:
+        self._grid: tuple[int, ...] = ()  # empty if unbounded
+        if spatial_shape is not None:
+            axes = len(spatial_shape)
+            if coords.dim() != 2 or coords.shape[1] != 1 + axes or not 1 <= axes <= MAX_AXES:
+                raise ValueError(
+                    f"coordinates must have shape (N, {1 + axes}), a batch index and a column for"
+                    f" each of the 1 to {MAX_AXES} axes of spatial_shape {tuple(spatial_shape)},"
+                    f" got {tuple(coords.shape)}"
+                )
+            self._grid = per_axis("spatial_shape", spatial_shape, axes, 1)
+        elif coords.dim() != 2 or not 2 <= coords.shape[1] <= 1 + MAX_AXES:
             raise ValueError(
-                f"coordinates must have shape (N, {1 + axes}), a batch index and a column for each"
-                f" of the 1 to {MAX_AXES} axes of spatial_shape {tuple(spatial_shape)}, got"
-                f" {tuple(coords.shape)}"
+                f"coordinates must have shape (N, 1 + D), a batch index and 1 to {MAX_AXES} axes,"
+                f" got {tuple(coords.shape)}"
             )
         self.coords = coords.contiguous()
-        self._grid = per_axis("spatial_shape", spatial_shape, axes, 1)
         self.batch_size = operator.index(batch_size)
         if not 0 <= self.batch_size < 2**31:
             raise ValueError(f"batch_size must be an int32 of 0 or more, got {batch_size}")
@@ -56,20 +68,34 @@ class CoordSet:
         self._maps: dict[KernelSpec, tuple[KernelMap, CoordSet | None]] = {}
 
     @property
-    def spatial_shape(self) -> tuple[int, ...]:
-        return self._grid
+    def spatial_shape(self) -> tuple[int, ...] | None:
+        return self._grid or None
 
     def __len__(self) -> int:
         return self.coords.shape[0]
 
     def __repr__(self) -> str:
-        return f"CoordSet({len(self)} sites, {self._grid}, batch_size={self.batch_size})"
+        grid = self._grid or "unbounded"
+        return f"CoordSet({len(self)} sites, {grid}, batch_size={self.batch_size})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_maps_onto": None}
 
     def _indexed(self) -> Tensor:
         if self._index is None:
-            bounds = (self.batch_size, *self._grid)
+            bounds = (self.batch_size, *self._grid) if self._grid else ()
             self._index = build_index(self.coords, bounds, self._count)
+            if not bounds and (self._unchecked or self._count is not None):
+                self._index[-1].masked_fill_(self._strays().any(), 0)
         return self._index
+
+    def _strays(self) -> Tensor:
+        """(N,) bool: the rows in use whose batch index is out of range."""
+        batch = self.coords[:, 0]
+        strays = (batch < 0) | (batch >= self.batch_size)
+        if self._count is not None:
+            strays &= torch.arange(len(batch), device=batch.device) < self._count
+        return strays
 
     def check(self) -> None:
         """Raises if a site repeats or lies outside the grid."""
@@ -83,7 +109,8 @@ class CoordSet:
 
     def _fault(self) -> str:
         coords = self.coords.cpu()
-        outside = (coords < 0) | (coords >= coords.new_tensor([self.batch_size, *self._grid]))
+        bounded = coords[:, : 1 + len(self._grid)]
+        outside = (bounded < 0) | (bounded >= coords.new_tensor([self.batch_size, *self._grid]))
         if outside.any():
             row, column = outside.nonzero()[0].tolist()
             site = f"coordinate row {row}, {coords[row].tolist()},"
@@ -112,12 +139,26 @@ class CoordSet:
             )
         return found[0], self if found[1] is None else found[1]
 
+    def _kept_map_onto(self, outputs: "CoordSet", spec: KernelSpec) -> KernelMap:
+        """`map_onto`, built once and kept for as long as both sets live."""
+        if outputs is self and spec.kind == "submanifold":
+            return self.kernel_map(spec)[0]
+        if self._maps_onto is None:
+            self._maps_onto = WeakKeyDictionary()
+        maps = self._maps_onto.setdefault(outputs, {})
+        if spec not in maps:
+            maps[spec] = self.map_onto(outputs, spec)
+        return maps[spec]
+
     def map_onto(self, outputs: "CoordSet", spec: KernelSpec) -> KernelMap:
         """A new map from these sites onto given ones."""
         self._require_axes(spec)
+        if outputs is not self:
+            outputs._require_axes(spec)
         rule = rules(spec, self.coords.device)
         symmetric = rule.symmetric and outputs is self
-        if spec.kind == "regular":  # few offsets lead on from an input, and all back from an output
+        if spec.kind == "regular" and not symmetric:
+            # Few offsets lead on from an input, and all lead back from an output.
             index, count = outputs._indexed(), self._count
             table = neighbor_table(
                 self.coords, rule.to_outputs, outputs.coords, index, count, SCATTER
@@ -137,16 +178,16 @@ class CoordSet:
         )
 
     def _require_axes(self, spec: KernelSpec) -> None:
-        if len(spec.size) != len(self._grid):
-            raise ValueError(
-                f"a {len(spec.size)}-D layer got a tensor of spatial shape {self._grid}"
-            )
+        axes = len(self._grid) or self.coords.shape[1] - 1
+        if len(spec.size) != axes:
+            found = f"spatial shape {self._grid}" if self._grid else f"{axes} spatial axes"
+            raise ValueError(f"a {len(spec.size)}-D layer got a tensor of {found}")
 
     def _outputs(self, spec: KernelSpec) -> "CoordSet":
         self._require_axes(spec)
-        shape = output_shape(spec, self._grid)
+        shape = output_shape(spec, self._grid) if self._grid else ()
         rule = rules(spec, self.coords.device)
-        bounds = (self.batch_size, *shape)
+        bounds = (self.batch_size, *shape) if shape else ()
         ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out)
         total = ranking.total
         if self._reserve is not None:

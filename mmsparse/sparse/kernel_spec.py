@@ -1,12 +1,16 @@
 """The geometry of a kernel, which is also the key that its maps are cached under."""
 
 import functools
+import itertools
 import math
 import operator
+import struct
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..ops.coords import Rule
 
@@ -15,6 +19,8 @@ MAX_VOLUME = 1 << 15
 _MAX_INT = 2**31 - 1
 
 PerAxis = int | Sequence[int]
+Offsets = Tensor | Sequence[Sequence[int]]  # (K, D) integers
+Region = str | Offsets
 
 
 def per_axis(name: str, value: PerAxis, axes: int, least: int) -> tuple[int, ...]:
@@ -29,12 +35,58 @@ def per_axis(name: str, value: PerAxis, axes: int, least: int) -> tuple[int, ...
     return values
 
 
+def _read_offsets(offsets: Offsets) -> list[tuple[int, ...]]:
+    try:
+        rows = offsets.tolist() if isinstance(offsets, Tensor) else offsets
+        if not 1 <= len(rows) <= MAX_VOLUME:
+            raise ValueError(f"there must be 1 to {MAX_VOLUME} offsets, got {len(rows)}")
+        found = [tuple(map(operator.index, row)) for row in rows]
+    except TypeError:
+        raise TypeError(f"offsets must be (K, D) integers, got {offsets!r}") from None
+    for row in found:
+        if len(row) != len(found[0]) or any(abs(one) > _MAX_INT for one in row):
+            raise ValueError(f"every offset must be {len(found[0])} int32 values, got {row}")
+    return found
+
+
+def _packed(positions: Iterable[Iterable[int]]) -> bytes:
+    values = [one for position in positions for one in position]
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def _region_positions(region: Region, size: tuple[int, ...]) -> bytes:
+    if not isinstance(region, str):
+        offsets = _read_offsets(region)
+    elif region == "cube":
+        return b""
+    elif region != "cross":
+        raise ValueError(f"region must be 'cube', 'cross' or a list of offsets, got {region!r}")
+    elif not all(k % 2 for k in size):
+        raise ValueError(f"a cross needs an odd kernel_size, got {size}")
+    else:
+        offsets = sorted(
+            {
+                tuple(step * (axis == arm) for axis in range(len(size)))
+                for arm, k in enumerate(size)
+                for step in range(-(k // 2), k // 2 + 1)
+            }
+        )
+    for offset in offsets:
+        if len(offset) != len(size) or not all(
+            0 <= o + k // 2 < k for o, k in zip(offset, size, strict=True)
+        ):
+            raise ValueError(f"the region's offset {offset} is not within kernel_size {size}")
+    return _packed([o + k // 2 for o, k in zip(offset, size, strict=True)] for offset in offsets)
+
+
 class KernelSpec(NamedTuple):
     """Through kernel position j, input x feeds output y where, along each axis:
 
     - submanifold: `x = y + (j - size // 2) * dilation`, and the outputs are the input's sites;
     - regular: `x = y * stride - padding + j * dilation`;
     - transposed: `y = x * stride - padding + j * dilation`.
+
+    The positions are all of `size`, last axis fastest, unless `positions` lists others.
     """
 
     kind: str
@@ -43,6 +95,7 @@ class KernelSpec(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     output_padding: tuple[int, ...]
+    positions: bytes = b""  # (K, D) int32. Bytes keep their hash, and every layer call asks for it.
 
     @classmethod
     def make(
@@ -54,15 +107,21 @@ class KernelSpec(NamedTuple):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         output_padding: PerAxis = 0,
+        region: Region = "cube",
     ) -> "KernelSpec":
-        """Checks the sizes, each one integer or one for each axis, and puts them in one form."""
+        """Checks the sizes, each one integer or one for each axis, and puts them in one form.
+
+        `region` is "cube", "cross", or offsets from position `kernel_size // 2` within the kernel.
+        """
         if kind not in ("submanifold", "regular", "transposed"):
             raise ValueError(f"kind must be submanifold, regular or transposed, got {kind!r}")
         if not 1 <= axes <= MAX_AXES:
             raise ValueError(f"there may be 1 to {MAX_AXES} spatial axes, got {axes}")
         size = per_axis("kernel_size", kernel_size, axes, 1)
         steps = per_axis("dilation", dilation, axes, 1)
-        if math.prod(size) > MAX_VOLUME:
+        crossed = isinstance(region, str) and region == "cross"
+        volume = sum(size) - axes + 1 if crossed else math.prod(size)
+        if isinstance(region, str) and volume > MAX_VOLUME:
             raise ValueError(f"kernel_size {size} has more than the limit of {MAX_VOLUME} offsets")
         per_axis("kernel_size * dilation", list(map(operator.mul, size, steps)), axes, 1)
         if kind == "submanifold":
@@ -74,11 +133,29 @@ class KernelSpec(NamedTuple):
             per_axis("padding", padding, axes, 0),
             steps,
             per_axis("output_padding", output_padding, axes, -_MAX_INT),
+            _region_positions(region, size),
         )
+
+    @classmethod
+    def of_offsets(cls, kind: str, offsets: Offsets, stride: PerAxis = 1) -> "KernelSpec":
+        """Any offsets, in this order: `x = y * stride + offset`, or x and y swapped if transposed.
+
+        On a bounded grid the stride alone sets the output's shape.
+        """
+        rows = _read_offsets(offsets)
+        spec = cls.make(kind, len(rows[0]), 1)
+        steps = per_axis("stride", stride, len(rows[0]), 1)
+        extra = tuple((s - 1) * (kind == "transposed") for s in steps)
+        return spec._replace(stride=steps, output_padding=extra, positions=_packed(rows))
 
     @property
     def volume(self) -> int:
-        return math.prod(self.size)
+        return len(self.positions) // (4 * len(self.size)) or math.prod(self.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The axes that a weight has for the kernel's positions."""
+        return (self.volume,) if self.positions else self.size
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,7 +165,7 @@ def output_shape(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
         (n - 1) * s - 2 * p + d * (k - 1) + 1 + extra
         if spec.kind == "transposed"
         else (n + 2 * p - d * (k - 1) - 1) // s + 1
-        for n, k, s, p, d, extra in zip(shape, *spec[1:], strict=True)
+        for n, k, s, p, d, extra in zip(shape, *spec[1:6], strict=True)
     )
     if not all(0 < extent <= _MAX_INT for extent in result):
         raise ValueError(
@@ -102,19 +179,28 @@ class Rules(NamedTuple):
     to_inputs: Rule
     to_outputs: Rule
     fan_out: int  # the most outputs that one input can feed
-    symmetric: bool
+    symmetric: bool  # from a set onto itself, half the offsets give the other half
 
 
 @functools.cache
 def rules(spec: KernelSpec, device: torch.device) -> Rules:
-    axes = list(zip(spec.size, spec.stride, spec.padding, spec.dilation, strict=True))
-    steps = [torch.arange(k, device="cpu") * d - p for k, _, p, d in axes]
-    offsets = torch.cartesian_prod(*steps).reshape(-1, len(axes)).int().to(device)
+    positions: Iterable[tuple[int, ...]] = (
+        struct.iter_unpack(f"<{len(spec.size)}i", spec.positions)
+        if spec.positions
+        else itertools.product(*map(range, spec.size))
+    )
+    offsets = [
+        tuple(j * d - p for j, d, p in zip(position, spec.dilation, spec.padding, strict=True))
+        for position in positions
+    ]
+    on_device = torch.tensor(offsets, dtype=torch.int32, device="cpu").to(device)
     transposed = spec.kind == "transposed"
-    fan_out = math.prod(k if transposed else -(-k // (s // math.gcd(s, d))) for k, s, _, d in axes)
+    # An input reaches outputs only through offsets that leave its own remainder by the stride.
+    remainders = Counter(tuple(map(operator.mod, offset, spec.stride)) for offset in offsets)
+    mirrored = [tuple(map(operator.neg, offset)) for offset in reversed(offsets)]
     return Rules(
-        Rule(offsets, spec.stride, transposed),
-        Rule(offsets, spec.stride, not transposed),
-        fan_out,
-        spec.kind == "submanifold" and all(k % 2 for k in spec.size),
+        Rule(on_device, spec.stride, transposed),
+        Rule(on_device, spec.stride, not transposed),
+        len(offsets) if transposed else max(remainders.values()),
+        max(spec.stride) == 1 and len(offsets) % 2 == 1 and offsets == mirrored,
     )

@@ -31,13 +31,13 @@ class SparseTensor:
         self,
         features: Tensor,  # (N, C)
         coords: Tensor | CoordSet,  # (N, 1 + D) int32: the batch index, then the spatial axes
-        spatial_shape: Sequence[int] | None = None,
+        spatial_shape: Sequence[int] | None = None,  # None for an unbounded grid
         batch_size: int | None = None,
     ) -> None:
         if isinstance(coords, CoordSet):
             if spatial_shape is not None or batch_size is not None:
                 raise TypeError("a CoordSet brings its own spatial_shape and batch_size")
-        elif spatial_shape is None or batch_size is None:
+        elif batch_size is None:
             raise TypeError("a tensor of coordinates needs a spatial_shape and a batch_size")
         else:
             coords = CoordSet(coords, spatial_shape, batch_size)
@@ -63,7 +63,7 @@ class SparseTensor:
         return self.sites.coords
 
     @property
-    def spatial_shape(self) -> Sequence[int]:
+    def spatial_shape(self) -> Sequence[int] | None:
         return self.sites.spatial_shape
 
     @property
@@ -87,18 +87,21 @@ class SparseTensor:
         """A tensor on the same sites, with `features` (N, any C)."""
         return self._with(self._fitting(features))
 
+    def _checked_grid(self) -> tuple[Sequence[int], int]:
+        shape = self.sites.spatial_shape
+        if shape is None:
+            raise ValueError("sites on an unbounded grid have no dense form: give a spatial_shape")
+        self.sites.check()
+        return shape, self.sites.batch_size
+
     def dense(self, channels_first: bool = True) -> Tensor:
         """(B, C, *spatial_shape), or (B, *spatial_shape, C), with zeros at absent sites."""
-        sites = self.sites
-        sites.check()
-        grid = sites.spatial_shape, sites.batch_size
+        sites, grid = self.sites, self._checked_grid()
         return to_dense(self.features, sites.coords, *grid, channels_first, sites._count)
 
     def bev(self) -> Tensor:
         """The view from above of a (z, y, x) grid: (B, C * D, H, W), with channel = c * D + d."""
-        sites = self.sites
-        sites.check()
-        grid = sites.spatial_shape, sites.batch_size
+        sites, grid = self.sites, self._checked_grid()
         return to_bev(self.features, sites.coords, *grid, sites._count)
 
     def __repr__(self) -> str:

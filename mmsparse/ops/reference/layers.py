@@ -41,6 +41,18 @@ def sparse_conv(
     return batch_norm_act(out, norm, residual, relu)
 
 
+def sparse_channelwise_conv(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, bias: Tensor | None = None
+) -> Tensor:
+    out = (_neighbors(features, kernel_map, 0) * weight).sum(1)
+    return out if bias is None else out + bias
+
+
+def sparse_sum_pool(features: Tensor, kernel_map: KernelMap, average: bool = False) -> Tensor:
+    out = _neighbors(features, kernel_map, 0).sum(1)
+    return out / (kernel_map.table >= 0).sum(1, keepdim=True).clamp(min=1) if average else out
+
+
 def sparse_max_pool(features: Tensor, kernel_map: KernelMap, ties: str = "first") -> Tensor:
     values = _neighbors(features, kernel_map, -torch.inf)
     best = values.max(1).values
