@@ -20,7 +20,10 @@ def can_be_graphed(model: Model) -> bool:
 
     def safe(module: nn.Module) -> bool:
         if isinstance(module, nn.BatchNorm1d | nn.SyncBatchNorm):
-            return fusable_norm(module) is not None  # only the fused norm skips spare rows
+            # Only the fused norm skips spare rows. A cumulative average changes at every step, and
+            # processes that share statistics would not all capture at the same steps.
+            fixed = module.momentum is not None and not hasattr(module, "process_group")
+            return fixed and fusable_norm(module) is not None
         return unwatched(module) and type(module).__module__.startswith(("mmsparse.", "torch.nn."))
 
     return model.padding is not None and all(map(safe, model.modules()))

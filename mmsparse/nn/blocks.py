@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ..sparse.kernel_spec import PerAxis, per_axis
+from ..sparse.kernel_spec import PerAxis, Region, per_axis
 from ..sparse.tensor import SparseTensor
-from .conv import SparseConv3d, SparseConvTranspose3d, SparseInverseConv3d, SubMConv3d
+from .conv import SparseConv, SparseConvTranspose, SparseInverseConv, SubMConv
 from .fusion import conv_norm_act
 from .layer import SparseModule
 from .sequential import SparseSequential
@@ -18,8 +18,9 @@ Config = Mapping[str, Any]
 _BATCH_NORM: Config = MappingProxyType({"type": "BN1d"})
 _RELU: Config = MappingProxyType({"type": "ReLU"})
 _CONVS = {
-    conv.__name__: conv
-    for conv in (SubMConv3d, SparseConv3d, SparseConvTranspose3d, SparseInverseConv3d)
+    conv.__name__ + suffix: conv
+    for conv in (SubMConv, SparseConv, SparseConvTranspose, SparseInverseConv)
+    for suffix in ("", "3d")
 }
 _NORMS = {
     "BN1d": nn.BatchNorm1d,
@@ -62,14 +63,22 @@ class SparseConvModule(SparseSequential):
         norm_cfg: Config | None = _BATCH_NORM,
         act_cfg: Config | None = _RELU,
         indice_key: str | None = None,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
         conv = _choose("conv_type", _CONVS, conv_type)
         geometry: tuple[PerAxis, ...] = (stride, padding, dilation)
-        if conv is SparseInverseConv3d:
-            if [set(per_axis("geometry", one, 3, 0)) for one in geometry] != [{1}, {0}, {1}]:
+        if conv is SparseInverseConv:
+            if [set(per_axis("geometry", one, ndim, 0)) for one in geometry] != [{1}, {0}, {1}]:
                 raise ValueError("an inverse convolution takes no stride, padding or dilation")
             geometry = ()
-        options = {"bias": norm_cfg is None, "indice_key": indice_key}
+        options = {
+            "bias": norm_cfg is None,
+            "indice_key": indice_key,
+            "ndim": ndim,
+            "region": region,
+        }
         super().__init__(conv(in_channels, out_channels, kernel_size, *geometry, **options))
         if norm_cfg is not None:
             self.append(_build("norm_cfg", _NORMS, norm_cfg, out_channels))
@@ -82,7 +91,7 @@ class SparseConvModule(SparseSequential):
 
 
 class SparseBasicBlock(SparseModule):
-    """Two 3x3x3 submanifold convolutions and a shortcut, which is 1x1x1 where widths differ."""
+    """Two submanifold convolutions of size 3, and a shortcut, of size 1 where widths differ."""
 
     def __init__(
         self,
@@ -90,17 +99,20 @@ class SparseBasicBlock(SparseModule):
         out_channels: int,
         norm_cfg: Config = _BATCH_NORM,
         act_cfg: Config = _RELU,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
         super().__init__()
-        self.conv1 = SubMConv3d(in_channels, out_channels, 3, bias=False)
+        self.conv1 = SubMConv(in_channels, out_channels, 3, bias=False, ndim=ndim, region=region)
         self.bn1 = _build("norm_cfg", _NORMS, norm_cfg, out_channels)
-        self.conv2 = SubMConv3d(out_channels, out_channels, 3, bias=False)
+        self.conv2 = SubMConv(out_channels, out_channels, 3, bias=False, ndim=ndim, region=region)
         self.bn2 = _build("norm_cfg", _NORMS, norm_cfg, out_channels)
         self.relu = _build("act_cfg", _ACTIVATIONS, act_cfg)
         self.downsample = None
         if in_channels != out_channels:
             self.downsample = SparseConvModule(
-                in_channels, out_channels, 1, norm_cfg=norm_cfg, act_cfg=None
+                in_channels, out_channels, 1, norm_cfg=norm_cfg, act_cfg=None, ndim=ndim
             )
 
     def forward(self, x: SparseTensor) -> SparseTensor:

@@ -1,4 +1,8 @@
-"""Convolution layers. Each equals its dense torch counterpart at the output's sites."""
+"""Convolution layers. Each equals its dense torch counterpart at the output's sites.
+
+All take `ndim`, the number of spatial axes, and `region`: "cube", "cross", or a list of offsets
+from the kernel's centre. `layer(x, sites)` gives the outputs at those sites.
+"""
 
 import math
 import operator
@@ -6,15 +10,19 @@ import operator
 import torch
 from torch import Tensor, nn
 
+from ..ops.channelwise import sparse_channelwise_conv
 from ..ops.conv import sparse_conv
 from ..ops.norm import Norm
-from ..sparse.kernel_spec import KernelSpec, PerAxis, per_axis
+from ..sparse.kernel_spec import KernelSpec, PerAxis, Region
 from ..sparse.tensor import SparseTensor
-from .layer import KernelLayer
+from .layer import KernelLayer, Sites, sliding_spec, transposed_spec
 
 
 class Convolution(KernelLayer):
-    """The weight is (out_channels, *kernel_size, in_channels), with no kernel flip."""
+    """The weight is (out_channels, *kernel_size, in_channels), with no kernel flip.
+
+    For a region other than the cube it is (out_channels, K, in_channels).
+    """
 
     def __init__(
         self,
@@ -30,7 +38,7 @@ class Convolution(KernelLayer):
         self.out_channels = operator.index(out_channels)
         if min(in_channels, out_channels) < 1:
             raise ValueError(f"channel counts must be positive, got {in_channels}, {out_channels}")
-        self.weight = nn.Parameter(torch.empty(out_channels, *spec.size, in_channels))
+        self.weight = nn.Parameter(torch.empty(out_channels, *spec.weight_shape, in_channels))
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
         self.reset_parameters()
 
@@ -39,8 +47,19 @@ class Convolution(KernelLayer):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return self._fused(x, None, None, False)
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        if sites is None:
+            return self._fused(x, None, None, False)
+        return self._fused_onto(x, sites, None, False)
+
+    def _fused_onto(
+        self, x: SparseTensor, sites: Sites, norm: Norm | None, relu: bool
+    ) -> SparseTensor:
+        kernel_map, out = self._enter_onto(x, sites)
+        out.features = sparse_conv(
+            x.features, self.weight, kernel_map, self.bias, norm=norm, relu=relu
+        )
+        return out
 
     def _fused(
         self, x: SparseTensor, norm: Norm | None, residual: Tensor | None, relu: bool
@@ -56,7 +75,7 @@ class Convolution(KernelLayer):
         return text + (", bias=False" if self.bias is None else "")
 
 
-class SubMConv3d(Convolution):
+class SubMConv(Convolution):
     """Submanifold convolution: outputs at the input's sites. It pads by itself."""
 
     def __init__(
@@ -69,14 +88,15 @@ class SubMConv3d(Convolution):
         dilation: PerAxis = 1,
         bias: bool = True,
         indice_key: str | None = None,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
-        if per_axis("stride", stride, 3, 1) != (1, 1, 1):
-            raise ValueError(f"SubMConv3d keeps its sites; for stride {stride} use SparseConv3d")
-        spec = KernelSpec.make("submanifold", 3, kernel_size, dilation=dilation)
+        spec = sliding_spec(True, ndim, kernel_size, stride, padding, dilation, region)
         super().__init__(in_channels, out_channels, spec, bias, indice_key)
 
 
-class SparseConv3d(Convolution):
+class SparseConv(Convolution):
     """Convolution with an output wherever its window holds an input."""
 
     def __init__(
@@ -89,13 +109,16 @@ class SparseConv3d(Convolution):
         dilation: PerAxis = 1,
         bias: bool = True,
         indice_key: str | None = None,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
-        spec = KernelSpec.make("regular", 3, kernel_size, stride, padding, dilation)
+        spec = sliding_spec(False, ndim, kernel_size, stride, padding, dilation, region)
         super().__init__(in_channels, out_channels, spec, bias, indice_key)
 
 
-class SparseConvTranspose3d(Convolution):
-    """Transposed convolution, with an output at every site that an input reaches."""
+class SparseConvTranspose(Convolution):
+    """Transposed, or generative, convolution, with an output wherever an input reaches."""
 
     def __init__(
         self,
@@ -108,13 +131,15 @@ class SparseConvTranspose3d(Convolution):
         bias: bool = True,
         indice_key: str | None = None,
         output_padding: PerAxis = 0,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
-        extra = per_axis("output_padding", output_padding, 3, 0)
-        spec = KernelSpec.make("transposed", 3, kernel_size, stride, padding, dilation, extra)
+        spec = transposed_spec(ndim, kernel_size, stride, padding, dilation, output_padding, region)
         super().__init__(in_channels, out_channels, spec, bias, indice_key)
 
 
-class SparseInverseConv3d(Convolution):
+class SparseInverseConv(Convolution):
     """Goes back to the sites before the latest layer that changed them, along the same pairs.
 
     No `indice_key` is needed. If one is given, that layer must have had the same.
@@ -127,6 +152,56 @@ class SparseInverseConv3d(Convolution):
         kernel_size: PerAxis,
         indice_key: str | None = None,
         bias: bool = True,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
     ) -> None:
-        spec = KernelSpec.make("regular", 3, kernel_size)
+        spec = KernelSpec.make("regular", ndim, kernel_size, region=region)
         super().__init__(in_channels, out_channels, spec, bias, indice_key, inverse=True)
+
+
+class SparseChannelwiseConv(KernelLayer):
+    """Convolves each channel by itself. The weight is (K, channels), last kernel axis fastest."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
+        submanifold: bool = False,
+    ) -> None:
+        spec = sliding_spec(submanifold, ndim, kernel_size, stride, padding, dilation, region)
+        super().__init__(spec, False, indice_key)
+        self.channels = operator.index(channels)
+        if channels < 1:
+            raise ValueError(f"channel counts must be positive, got {channels}")
+        self.weight = nn.Parameter(torch.empty(spec.volume, channels))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.spec.volume)
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
+        out.features = sparse_channelwise_conv(x.features, self.weight, kernel_map, self.bias)
+        return out
+
+    def extra_repr(self) -> str:
+        text = f"{self.channels}, {super().extra_repr()}"
+        return text + (", bias=False" if self.bias is None else "")
+
+
+SubMConv3d = SubMConv
+SparseConv3d = SparseConv
+SparseConvTranspose3d = SparseConvTranspose
+SparseInverseConv3d = SparseInverseConv

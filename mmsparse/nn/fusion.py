@@ -1,11 +1,17 @@
 """Runs convolution, batch norm, residual and ReLU as one op, where nobody could tell."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..ops.norm import Norm, batch_norm_act
 from ..sparse.tensor import SparseTensor
 from .conv import Convolution
+from .layer import SparseModule
+from .sync_norm import SparseBatchNorm, SparseSyncBatchNorm
+
+_OTHER_NORMS = frozenset({nn.SyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm})
 
 
 def unwatched(module: nn.Module) -> bool:
@@ -32,8 +38,10 @@ def fusable_relu(module: nn.Module | None) -> bool:
     return type(module) is nn.ReLU and unwatched(module)
 
 
-def fusable_norm(module: nn.Module | None) -> Norm | None:
-    if type(module) is not nn.BatchNorm1d or not unwatched(module):
+def fusable_norm(module: Any) -> Norm | None:
+    if type(module) is not nn.BatchNorm1d:
+        return Norm.of(module) if type(module) in _OTHER_NORMS and unwatched(module) else None
+    if not unwatched(module):
         return None
     training, momentum = module.training, module.momentum
     if training and (momentum is None or not module.track_running_stats):
@@ -65,7 +73,7 @@ def conv_norm_act(
     state, relu = fusable_norm(norm), fusable_relu(activation)
     if state is None:
         out = conv(x)
-        features = norm(out.features)
+        features = norm(out).features if isinstance(norm, SparseModule) else norm(out.features)
         features = features if residual is None else features + residual
         return out.replace_features(activation(features))
     if isinstance(conv, Convolution) and fusable_conv(conv):

@@ -4,10 +4,11 @@ from torch import nn
 
 from ..ops.kernel_map import KernelMap
 from ..sparse.coord_set import CoordSet
-from ..sparse.kernel_spec import KernelSpec
+from ..sparse.kernel_spec import KernelSpec, PerAxis, Region, per_axis
 from ..sparse.tensor import SparseTensor, Step
 
 Route = tuple[KernelMap, CoordSet, Step | None]
+Sites = CoordSet | SparseTensor
 
 
 class SparseModule(nn.Module):
@@ -43,6 +44,8 @@ class KernelLayer(SparseModule):
                 f"{name} has kernel_size {self.spec.size}, but the layer that it undoes had"
                 f" {step.spec.size}"
             )
+        if step.spec.positions != self.spec.positions:
+            raise ValueError(f"{name} needs the same region as the layer that it undoes")
         return step.kernel_map.transposed(), step.inputs, step.earlier
 
     def _enter(self, x: SparseTensor) -> tuple[KernelMap, SparseTensor]:
@@ -53,11 +56,71 @@ class KernelLayer(SparseModule):
         kernel_map, out.sites, out._last_step = self._route(x.sites, x._last_step)
         return kernel_map, out
 
+    def _enter_onto(self, x: SparseTensor, sites: Sites) -> tuple[KernelMap, SparseTensor]:
+        """The same, with the output's sites given."""
+        name, outputs = (
+            type(self).__name__,
+            sites.sites if isinstance(sites, SparseTensor) else sites,
+        )
+        if not isinstance(x, SparseTensor):
+            raise TypeError(f"{name} takes a sparse tensor, got {type(x).__name__}")
+        if not isinstance(outputs, CoordSet):
+            raise TypeError(
+                f"sites must be a CoordSet or a sparse tensor, got {type(sites).__name__}"
+            )
+        if self.inverse:
+            raise ValueError(f"{name} finds its own sites; give them to a transposed layer instead")
+        if outputs.batch_size != x.batch_size:
+            raise ValueError(f"{name} cannot go from {x.sites} to another batch_size in {outputs}")
+        kernel_map, out = x.sites._kept_map_onto(outputs, self.spec), x._with(x.features)
+        if outputs is not x.sites:
+            out.sites = outputs
+            out._last_step = Step(x.sites, kernel_map, self.spec, self.indice_key, x._last_step)
+        return kernel_map, out
+
     def extra_repr(self) -> str:
         text = f"kernel_size={self.spec.size}"
+        if self.spec.positions:
+            text += f", region of {self.spec.volume}"
         if self.spec.kind != "submanifold" and not self.inverse:
             text += f", stride={self.spec.stride}, padding={self.spec.padding}"
         return text + (f", dilation={self.spec.dilation}" if max(self.spec.dilation) > 1 else "")
+
+
+def sliding_spec(
+    submanifold: bool,
+    ndim: int,
+    kernel_size: PerAxis,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    region: Region,
+) -> KernelSpec:
+    """A regular kernel, or one that keeps its input's sites."""
+    kind = "submanifold" if submanifold else "regular"
+    spec = KernelSpec.make(kind, ndim, kernel_size, stride, padding, dilation, region=region)
+    if submanifold and per_axis("stride", stride, ndim, 1) != spec.stride:
+        raise ValueError(
+            f"a submanifold layer keeps its sites; for stride {stride} use SparseConv3d or another"
+            " regular layer"
+        )
+    return spec
+
+
+def transposed_spec(
+    ndim: int,
+    kernel_size: PerAxis,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    output_padding: PerAxis,
+    region: Region,
+) -> KernelSpec:
+    spec = KernelSpec.make(
+        "transposed", ndim, kernel_size, stride, padding, dilation, output_padding, region
+    )
+    per_axis("output_padding", output_padding, ndim, 0)  # a spec may hold a negative one
+    return spec
 
 
 def prefetch_maps(module: nn.Module, sites: CoordSet) -> None:

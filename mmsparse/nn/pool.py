@@ -1,13 +1,62 @@
-"""Pooling layers."""
+"""Pooling over the active sites of each window. A window with none gives zero.
 
-from ..ops.pool import sparse_max_pool
-from ..sparse.kernel_spec import KernelSpec, PerAxis
+`stride` defaults to `kernel_size`. `ndim`, `region` and `layer(x, sites)` are as in convolution.
+"""
+
+from ..ops.pool import sparse_max_pool, sparse_sum_pool
+from ..sparse.kernel_spec import PerAxis, Region
 from ..sparse.tensor import SparseTensor
-from .layer import KernelLayer
+from .layer import KernelLayer, Sites, sliding_spec, transposed_spec
 
 
-class SparseMaxPool3d(KernelLayer):
-    """The maximum over the active sites of each window. `stride` defaults to `kernel_size`."""
+class _Pool(KernelLayer):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: str | None = None,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
+        submanifold: bool = False,
+    ) -> None:
+        if stride is None:
+            stride = 1 if submanifold else kernel_size
+        spec = sliding_spec(submanifold, ndim, kernel_size, stride, padding, dilation, region)
+        super().__init__(spec, False, indice_key)
+
+
+class SparseMaxPool(_Pool):
+    """The maximum of the active sites of each window."""
+
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
+        out.features = sparse_max_pool(x.features, kernel_map)
+        return out
+
+
+class SparseSumPool(_Pool):
+    """The sum of the active sites of each window."""
+
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
+        out.features = sparse_sum_pool(x.features, kernel_map)
+        return out
+
+
+class SparseAvgPool(_Pool):
+    """The mean of the active sites of each window."""
+
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
+        out.features = sparse_sum_pool(x.features, kernel_map, average=True)
+        return out
+
+
+class SparsePoolTranspose(KernelLayer):
+    """Copies each input to every site of its window. Copies that meet are summed or averaged."""
 
     def __init__(
         self,
@@ -16,15 +65,21 @@ class SparseMaxPool3d(KernelLayer):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         indice_key: str | None = None,
+        output_padding: PerAxis = 0,
+        *,
+        ndim: int = 3,
+        region: Region = "cube",
+        average: bool = False,
     ) -> None:
         stride = kernel_size if stride is None else stride
-        spec = KernelSpec.make("regular", 3, kernel_size, stride, padding, dilation)
+        spec = transposed_spec(ndim, kernel_size, stride, padding, dilation, output_padding, region)
         super().__init__(spec, False, indice_key)
+        self.average = average
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        kernel_map, out = self._enter(x)
-        out.features = sparse_max_pool(x.features, kernel_map)
+    def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
+        out.features = sparse_sum_pool(x.features, kernel_map, self.average)
         return out
 
 
-SparseMaxPool = SparseMaxPool3d
+SparseMaxPool3d = SparseMaxPool

@@ -7,19 +7,34 @@ from torch import nn
 from ..ops.norm import batch_norm_act
 from ..sparse.tensor import SparseTensor
 from .fusion import fusable_conv, fusable_norm, fusable_relu
-from .layer import SparseModule
+from .layer import Sites, SparseModule
+
+
+def _start_onto(x: SparseTensor, sites: Sites, modules: list[Any]) -> tuple[SparseTensor, int]:
+    """Runs the first module onto `sites`, with what fuses into it. Also says how many ran."""
+    if not isinstance(modules[0], SparseModule):
+        raise TypeError(f"sites need a sparse layer to go to, got {type(modules[0]).__name__}")
+    first: Any = modules[0]
+    if not fusable_conv(first):
+        return first(x, sites), 1
+    norm = fusable_norm(modules[1])
+    position = 1 + (norm is not None)
+    relu = fusable_relu(modules[position])
+    return first._fused_onto(x, sites, norm, relu), position + relu
 
 
 class SparseSequential(nn.Sequential, SparseModule):
     """Gives a `SparseModule` the sparse tensor, and any other module only its features.
 
-    A convolution, a `BatchNorm1d` and a `ReLU`, or any two of them in that order, run as one op.
-    A module with a hook is left out of that, and called as usual.
+    A convolution, a batch norm and a `ReLU`, or any two of them in that order, run as one op.
+    A module with a hook is left out of that, and called as usual. `sites` go to the first module.
     """
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any, sites: Sites | None = None) -> Any:
         modules: list[Any] = [*self._modules.values(), None]
         position = 0
+        if sites is not None:
+            x, position = _start_onto(x, sites, modules)
         while (module := modules[position]) is not None:
             if not isinstance(x, SparseTensor):
                 x, position = module(x), position + 1

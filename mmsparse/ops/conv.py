@@ -72,7 +72,7 @@ class _SparseConv(torch.autograd.Function):
         if norm is not None:
             sums, statistics, scale, shift = for_norm
             grad, grad_scale, grad_shift, grad_residual = norm_backward(
-                sums, grad, out, statistics, scale, shift, norm.training, relu, count
+                sums, grad, out, statistics, scale, shift, norm, relu, count
             )
         else:
             grad = grad_residual = grad.masked_fill(out <= 0, 0) if relu else grad

@@ -1,13 +1,17 @@
 """Batch norm over rows, fused with a residual and a ReLU."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .autograd import first_order
 from .ext_loader import ext
 from .precision import needs_widening, widened
+
+_SUMS, _APPLY = 1, 2  # Stage in norm.h
 
 
 class Norm(NamedTuple):
@@ -21,6 +25,40 @@ class Norm(NamedTuple):
     training: bool = False  # use the batch's statistics, and update the running ones
     momentum: float = 0.1
     num_batches_tracked: Tensor | None = None
+    group: "distributed.ProcessGroup | None" = None  # whose rows are all one batch in training
+
+    @classmethod
+    def of(cls, module: _BatchNorm) -> "Norm":
+        """The state for one call of a torch batch norm, synchronised or not, in its mode."""
+        training, momentum = module.training, module.momentum
+        mean, variance = module.running_mean, module.running_var
+        batches = module.num_batches_tracked
+        if training and not module.track_running_stats:
+            mean = variance = batches = None
+        if momentum is None:  # a cumulative average
+            momentum = 1 / (int(batches) + 1) if training and batches is not None else 0.0
+        group = None
+        if training and hasattr(module, "process_group"):
+            group = _shared(module.process_group)
+        training = training or variance is None
+        tensors = module.weight, module.bias, mean, variance
+        return cls(*tensors, module.eps, training, momentum, batches, group)
+
+
+def _shared(group: Any) -> "distributed.ProcessGroup | None":
+    """`group` or the default one, if it holds other processes."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    group = group or distributed.group.WORLD
+    return group if distributed.get_world_size(group) > 1 else None
+
+
+def _across(group: Any, stage: Callable[..., None], x: Tensor, *arguments: Any) -> None:
+    """Runs a kernel on sums over the whole group. Processes with no rows take part too."""
+    totals = x.new_empty(2 * x.shape[1] + 1, dtype=torch.float64)
+    stage(_SUMS, totals, x, *arguments)
+    distributed.all_reduce(totals, group=group)
+    stage(_APPLY, totals, x, *arguments)
 
 
 def norm_forward(
@@ -31,8 +69,13 @@ def norm_forward(
     out = torch.empty_like(x)
     wide = torch.float64 if x.dtype is torch.float64 else torch.float32
     statistics = x.new_empty(4, channels, dtype=wide)
-    if rows:
-        weight, bias, mean, variance, eps, training, momentum, batches = norm
+    weight, bias, mean, variance, eps, training, momentum, batches, group = norm
+    if group is not None and training:
+        _across(
+            group, ext.batch_norm_stage, x, count, weight, bias, mean, variance, batches, training,
+            momentum, eps, residual, relu, out, statistics,
+        )  # fmt: skip
+    elif rows:
         ext.batch_norm(
             x, count, weight, bias, mean, variance, batches, training, momentum, eps, residual,
             relu, out, statistics,
@@ -47,7 +90,7 @@ def norm_backward(
     statistics: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    training: bool,
+    norm: Norm,
     relu: bool,
     count: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
@@ -57,7 +100,13 @@ def norm_backward(
     grad_weight = None if weight is None else allocate(weight)
     grad_bias = None if bias is None else allocate(bias)
     masked = None if out is None else allocate(x)
-    if x.shape[0]:
+    training = norm.training
+    if norm.group is not None and training:
+        _across(
+            norm.group, ext.batch_norm_backward_stage, x, count, grad, out, statistics, training,
+            relu, grad_x, masked, grad_weight, grad_bias,
+        )  # fmt: skip
+    elif x.shape[0]:
         ext.batch_norm_backward(
             x, count, grad, out, statistics, training, relu, grad_x, masked, grad_weight, grad_bias
         )
@@ -79,7 +128,7 @@ class _BatchNormAct(torch.autograd.Function):
         out, statistics = norm_forward(x, norm, residual, relu, count)
         kept = out if relu and residual is not None else None
         ctx.save_for_backward(x, kept, statistics, weight, bias)
-        ctx.mode = norm.training, relu, count
+        ctx.mode = norm, relu, count
         return out
 
     @staticmethod

@@ -10,6 +10,9 @@ namespace mmsparse {
 // beta.
 enum Statistic { kMean, kInverseStd, kScale, kBeta, kStatistics };
 
+// Processes that share their statistics run in two stages, and add up `totals` in between.
+enum class Stage { Whole, Sums, Apply };
+
 struct NormShape {
   DType dtype;
   Rows rows;
@@ -19,6 +22,16 @@ struct NormShape {
   void* statistics;  // of the accumulator type, like `partials`
   int parts;         // the rows are summed in this many parts
   void* partials;    // (parts + 1, 2, channels)
+  Stage stage;
+  double* totals;  // (2 * channels + 1,): first sums, second sums, and the number of rows
+
+  MMS_INLINE void write_totals(int c, double first, double second) const {
+    totals[c] = first, totals[channels + c] = second;
+    if (c == 0) totals[2 * channels] = rows.live();
+  }
+  MMS_INLINE void read_totals(int c, double& first, double& second, double& count) const {
+    first = totals[c], second = totals[channels + c], count = totals[2 * channels];
+  }
 };
 
 struct NormJob : NormShape {
@@ -32,8 +45,13 @@ struct NormJob : NormShape {
   template <class Sum, class Read, class Write>
   MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read,
                          Write write) const {
+    double rows = this->rows.live();
+    if (stage == Stage::Sums) {  // pivots differ between processes, so these are sums about zero
+      if (!rows) pivot = 0;
+      return write_totals(c, sum + rows * pivot, squares + pivot * (2 * sum + rows * pivot));
+    }
+    if (stage == Stage::Apply) pivot = 0, read_totals(c, sum, squares, rows);
     double mean = read(running_mean, 0.0), variance = read(running_var, 1.0);
-    const int rows = this->rows.live();
     if (training && rows) {
       const double shift = sum / rows, spread = squares / rows - shift * shift;
       const double kept_mean = (1 - momentum) * mean, kept_variance = (1 - momentum) * variance;
@@ -66,9 +84,14 @@ struct NormGradJob : NormShape {
   template <class Sum, class Write>
   MMS_INLINE void finish(int c, double sum, double moment, Write write) const {
     const double inverse_std = static_cast<const Sum*>(statistics)[kInverseStd * channels + c];
-    const int rows = this->rows.live();
-    if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
-    if (grad_beta.data) write(grad_beta, sum);
+    double rows = this->rows.live();
+    if (stage == Stage::Apply) {
+      read_totals(c, sum, moment, rows);
+    } else {  // as with any parameter, these gradients are of this process's rows alone
+      if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
+      if (grad_beta.data) write(grad_beta, sum);
+    }
+    if (stage == Stage::Sums) return write_totals(c, sum, moment);
     terms<Sum>()[c] = Sum(training && rows ? sum / rows : 0);
     terms<Sum>()[channels + c] =
         Sum(training && rows ? moment * inverse_std * inverse_std / rows : 0);
@@ -93,11 +116,24 @@ void batch_norm_backward(const Tensor& x, const Tensor& count, const Tensor& gra
                          const Tensor& out, const Tensor& statistics, bool training, bool relu,
                          const Tensor& grad_x, const Tensor& grad_residual,
                          const Tensor& grad_gamma, const Tensor& grad_beta);
+// One `Stage` of the same. Both stages take the same tensors, and x may have no rows.
+void batch_norm_stage(int stage, const Tensor& totals, const Tensor& x, const Tensor& count,
+                      const Tensor& gamma, const Tensor& beta, const Tensor& running_mean,
+                      const Tensor& running_var, const Tensor& batches_tracked, bool training,
+                      double momentum, double eps, const Tensor& residual, bool relu,
+                      const Tensor& out, const Tensor& statistics);
+void batch_norm_backward_stage(int stage, const Tensor& totals, const Tensor& x,
+                               const Tensor& count, const Tensor& grad, const Tensor& out,
+                               const Tensor& statistics, bool training, bool relu,
+                               const Tensor& grad_x, const Tensor& grad_residual,
+                               const Tensor& grad_gamma, const Tensor& grad_beta);
 
 template <class Module>
 void bind_norm(Module& module) {
   module.def("batch_norm", &batch_norm);
   module.def("batch_norm_backward", &batch_norm_backward);
+  module.def("batch_norm_stage", &batch_norm_stage);
+  module.def("batch_norm_backward_stage", &batch_norm_backward_stage);
 }
 
 }  // namespace mmsparse

@@ -124,7 +124,7 @@ __global__ void statistics_kernel(const NormJob job) {
   double sum, squares;
   if (!total_partials<Sum>(job, c, sum, squares)) return;
   job.finish<Sum>(
-      c, load_as<double>(job.x, job.dtype, c), sum, squares,
+      c, job.parts ? load_as<double>(job.x, job.dtype, c) : 0, sum, squares,
       [&](auto& vector, double otherwise) { return read_channel(vector, c, otherwise); },
       [&](auto& vector, double value) { store_as(vector.data, vector.dtype, c, value); });
 }
@@ -240,7 +240,8 @@ void launch_three(const Context& context, const Job& job, int width, void (*sums
     sums<<<dim3(job.parts, ceil_div(lanes, kSumThreads)), kSumThreads, 0, stream_of(context)>>>(
         job);
   totals<<<ceil_div(job.channels, 8), kBlock, 0, stream_of(context)>>>(job);
-  result<<<dim3(blocks, ceil_div(lanes, kBlock)), kBlock, 0, stream_of(context)>>>(job);
+  if (blocks && job.stage != Stage::Sums)
+    result<<<dim3(blocks, ceil_div(lanes, kBlock)), kBlock, 0, stream_of(context)>>>(job);
 }
 
 }  // namespace

@@ -29,8 +29,10 @@ void sum_columns(const Context& context, const NormShape& shape, Add add, Finish
   }
 }
 
+// The pass that writes the result.
 template <class Visit>
 void for_each_row(const Context& context, const NormShape& shape, Visit visit) {
+  if (shape.stage == Stage::Sums) return;
   parallel_for(context, shape.rows.live(), ceil_div(1 << 15, shape.channels),
                [&](int64_t begin, int64_t end) {
                  for (int64_t row = begin; row < end; ++row) visit(row * shape.channels);
@@ -53,7 +55,7 @@ void forward(const Context& context, const NormJob& job) {
       },
       [&](int c, double sum, double squares) {
         job.finish<T>(
-            c, x[c], sum, squares,
+            c, job.parts ? x[c] : 0, sum, squares,
             [&](auto& vector, double otherwise) { return read_channel(vector, c, otherwise); },
             [&](auto& vector, double value) { write_channel(vector, c, value); });
       });

@@ -1,0 +1,55 @@
+"""Batch norm of sparse tensors, within one process or across several."""
+
+from typing import Any
+
+from torch import nn
+
+from ..ops.norm import Norm, batch_norm_act
+from ..sparse.tensor import SparseTensor
+from .layer import SparseModule
+
+
+class SparseBatchNorm(nn.BatchNorm1d, SparseModule):
+    """`BatchNorm1d` over the sites of a sparse tensor, with the same arguments and state."""
+
+    def forward(self, x: Any) -> Any:
+        if not isinstance(x, SparseTensor):
+            raise TypeError(f"{type(self).__name__} takes a sparse tensor, got {type(x).__name__}")
+        return x._with(batch_norm_act(x.features, Norm.of(self), count=x.sites._count))
+
+
+class SparseSyncBatchNorm(SparseBatchNorm):
+    """Trains on the statistics of all the sites in a process group, on CPU or CUDA.
+
+    It has the arguments and state of torch's `SyncBatchNorm`. It is no subclass of that, which
+    `DistributedDataParallel` refuses on the CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_group = process_group
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """As torch's, except that a norm of sparse tensors remains one. Tensors are shared."""
+        if isinstance(module, SparseBatchNorm):
+            options = module.eps, module.momentum, module.affine, module.track_running_stats
+            norm = cls(module.num_features, *options, process_group).train(module.training)
+            norm._parameters.update(module._parameters)
+            norm._buffers.update(module._buffers)
+            return norm
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            return nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for name, child in list(module.named_children()):
+            module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return module
