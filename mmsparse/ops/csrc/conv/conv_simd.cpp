@@ -51,52 +51,82 @@ struct Convolution {
     }
   }
 
-  // `next_panel` is pulled towards the cache meanwhile, a slice with each tile.
+  // The part of a block's output that has not been pulled into the cache yet.
+  struct Cold {
+    const T *next, *end;
+  };
+
+  // Memory is asked for a little at a time, under the arithmetic: the next tile's features, a
+  // slice of `next_panel`, and a little of the output.
   template <int V>
   void multiply(const T* const* sources, T* const* targets, int pairs, const T* panel, int column,
-                const T* next_panel) const {
-    constexpr int R = tile_rows(V);
-    for (int first = 0; first < pairs; first += R) {
-      if (column == 0)
-        for (int p = first + R; p < std::min(pairs, first + 2 * R); ++p)
-          prefetch_row(sources[p], inputs);
-      const char* coming = reinterpret_cast<const char*>(next_panel) +
-                           int64_t(std::min(first / R, V * kVectorBytes / 32 - 1)) * inputs * 32;
-      with_constant<R>(std::min(R, pairs - first), [&](auto rows) {
+                const T* next_panel, Cold& cold) const {
+    constexpr int R = tile_rows(V), kSlices = ceil_div(V * kVectorBytes, 32),
+                  kLine = 64 / sizeof(T);
+    for (int64_t first = 0; first < pairs; first += R) {
+      for (int line = 0; line < 2 * V && cold.next < cold.end; ++line, cold.next += kLine)
+        __builtin_prefetch(cold.next, 1, 2);
+      const char* slice = reinterpret_cast<const char*>(first / R < kSlices ? next_panel : panel) +
+                          first / R % kSlices * inputs * 32;
+      const T* const* coming = sources + first + R;
+      const auto ahead = [&](int64_t i) {
+        __builtin_prefetch(coming[i / 2 % 8] + (i & ~15));
+        if (V > 1) __builtin_prefetch(slice + i * 32, 0, 2);
+      };
+      with_constant<R>(std::min<int64_t>(R, pairs - first), [&](auto rows) {
         const T* from[rows()];
-        std::copy_n(sources + first, rows(), from);
+        for (int r = 0; r < rows(); ++r) {
+          from[r] = sources[first + r];
+          prefetch_row(targets[first + r] + column, V * Simd<T>::kLanes);
+        }
         multiply_tile<rows(), V>([&](int r, int64_t i) { return from[r][i]; }, panel, inputs,
-                                 [&](int r) { return targets[first + r] + column; },
-                                 [&](int64_t i) {
-                                   if (V > 1) __builtin_prefetch(coming + i * 32, 0, 2);
-                                 });
+                                 [&](int r) { return targets[first + r] + column; }, ahead);
+      });
+    }
+  }
+
+  void add_offset(int k, int begin, const uint16_t* rows, int pairs, T* block, Cold& cold) const {
+    const T* sources[kMaxBlockRows + 16];  // with room for `multiply` to look ahead
+    T* targets[kMaxBlockRows];
+    if (!pairs) return;
+    for (int p = 0; p < pairs; ++p) {
+      const int64_t source = job.table.cells[(begin + rows[p]) * volume + k];
+      sources[p] = static_cast<const T*>(job.features.data) + source * inputs;
+      targets[p] = block + int64_t(rows[p]) * padded;
+    }
+    std::fill_n(sources + pairs, 16, sources[0]);
+    const int64_t panel_size = int64_t(inputs) * panels.width();
+    const int64_t weight_size = panel_size * panels.count * volume;
+    for (int p = 0; p < panels.count; ++p) {
+      const int64_t at = (int64_t(k) * panels.count + p) * panel_size;
+      const T* next_panel = weight + (at + panel_size) % weight_size;
+      with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
+        multiply<vectors()>(sources, targets, pairs, weight + at, p * panels.width(), next_panel,
+                            cold);
       });
     }
   }
 
   void run_block(int begin, int end, T* block) const {
-    const T* sources[kMaxBlockRows];
-    T* targets[kMaxBlockRows];
-    const T* features = static_cast<const T*>(job.features.data);
-    const int64_t panel_size = int64_t(inputs) * panels.width();
-    const T* last_panel = weight + (int64_t(volume) * panels.count - 1) * panel_size;
     std::fill_n(block, int64_t(end - begin) * padded, T(0));
-    for (int k = 0; k < volume; ++k) {
-      int pairs = 0;
+    const T* out = static_cast<const T*>(job.out.data);
+    Cold cold{out + int64_t(begin) * outputs, out + int64_t(end) * outputs};
+    for (int first = 0; first < volume; first += 32) {
+      const int offsets = std::min(32, volume - first), sources = job.features.rows;
+      uint16_t rows[32][kMaxBlockRows + 32];  // padded, so that lists fall in other cache sets
+      int pairs[32] = {};
       for (int row = begin; row < end; ++row) {
-        const int source = job.table.cells[row * volume + k];
-        const bool present = in_range(source, job.features.rows);
-        sources[pairs] = features + int64_t(present ? source : 0) * inputs;
-        targets[pairs] = block + int64_t(row - begin) * padded;
-        pairs += present;
+        const int* cells = job.table.cells + (row * volume + first);
+        uint32_t present = 0;
+#pragma omp simd reduction(| : present)
+        for (int k = 0; k < offsets; ++k) present |= uint32_t(in_range(cells[k], sources)) << k;
+        for (; present; present &= present - 1) {
+          const int k = __builtin_ctz(present);
+          rows[k][pairs[k]++] = uint16_t(row - begin);
+        }
       }
-      for (int p = 0; p < panels.count; ++p) {
-        const T* panel = weight + (int64_t(k) * panels.count + p) * panel_size;
-        with_constant<kMaxPanelVectors>(panels.vectors, [&](auto vectors) {
-          multiply<vectors()>(sources, targets, pairs, panel, p * panels.width(),
-                              panel == last_panel ? weight : panel + panel_size);
-        });
-      }
+      for (int k = 0; k < offsets; ++k)
+        add_offset(first + k, begin, rows[k], pairs[k], block, cold);
     }
     for (int row = begin; row < end; ++row) finish_row(block + int64_t(row - begin) * padded, row);
   }
@@ -106,10 +136,15 @@ struct Convolution {
     const T* residual =
         job.residual ? static_cast<const T*>(job.residual) + row * outputs : nullptr;
     const T floor = job.relu ? T(0) : -T(INFINITY);
-    for (int c = 0; c < outputs; ++c) {
-      const T value = sum[c] * scale[c] + shift[c] + (residual ? residual[c] : T(0));
-      out[c] = value < floor ? floor : value;
-    }
+    const T *scale = this->scale, *shift = this->shift;
+    const auto write = [=, outputs = outputs](auto added) {
+#pragma omp simd
+      for (int c = 0; c < outputs; ++c) {
+        const T value = sum[c] * scale[c] + shift[c] + added(c);
+        out[c] = value < floor ? floor : value;
+      }
+    };
+    residual ? write([=](int c) { return residual[c]; }) : write([](int) { return T(0); });
   }
 
   void run(const Context& context) const {
