@@ -49,7 +49,7 @@ def test_conversion_keeps_the_state_and_the_kind_of_input():
 def test_the_two_stages_on_every_kernel(kernel_device, monkeypatch, dtype, rows, residual):
     """The other process's sums are added where the group would add them."""
     x = (torch.randn(rows + 50, 40) + 30).to(kernel_device, dtype).requires_grad_()
-    added, grad = torch.randn_like(x) * residual, torch.randn_like(x)
+    added, grad = torch.randn(x.shape).to(x) * residual, torch.randn(x.shape).to(x)
     layer = torch.nn.BatchNorm1d(40, device=kernel_device, dtype=torch.double)
     plain, exact = copy.deepcopy(layer), x.detach().double().requires_grad_()
     want = (plain(exact) + added).relu()

@@ -11,7 +11,15 @@ import torch
 from sparse_cases import assert_same_function, random_sites
 from torch.nn import functional
 
-from mmsparse.nn import SparseBasicBlock, SparseConvModule, SparseSequential, conv, pool
+from mmsparse.nn import (
+    GraphedInference,
+    SparseBasicBlock,
+    SparseConvModule,
+    SparseSequential,
+    conv,
+    pool,
+)
+from mmsparse.nn.sync_norm import SparseBatchNorm
 from mmsparse.ops.reference.layers import to_dense
 from mmsparse.sparse import CoordSet, KernelSpec, SparseTensor
 
@@ -238,6 +246,29 @@ def test_blocks_in_other_dimensions(device):
     block = SparseBasicBlock(3, 5, ndim=4, region="cross").to(x.features)
     assert block.conv2.weight.shape == (5, 9, 5)
     assert block(x).features.shape == (60, 5)
+
+
+class DownAndUp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = SparseSequential(
+            LAYERS["channelwise"](ndim=2), SparseBatchNorm(3), LAYERS["avg-subm"](ndim=2)
+        )
+        self.up = LAYERS["transposed"](ndim=2, region="cross")
+
+    def forward(self, x):
+        return self.up(self.down(x), x)
+
+
+def test_graph_replay_on_an_unbounded_grid(device):
+    net = DownAndUp().to(device, torch.double).eval()
+    graphed = GraphedInference(net)
+    for rows in (300, 120, 900):
+        coords = random_sites((30, 30), 2, rows, device).coords
+        x = tensor_on(CoordSet(coords - coords.new_tensor([0, 15, 15]), None, 2))
+        torch.testing.assert_close(graphed(x).features, net(x).features)
+    with pytest.raises(ValueError, match="batch index"):
+        graphed(tensor_on(CoordSet(coords + 1, None, 2)))
 
 
 def test_misuse_is_named(device):

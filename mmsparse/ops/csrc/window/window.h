@@ -23,9 +23,7 @@ struct WindowJob {
   const void *weight, *bias;  // (volume, channels) and (channels,)
   bool mirrored;              // the weight's rows are taken in reverse
 
-  MMS_INLINE int64_t weight_row(int k) const {
-    return int64_t(mirrored ? table.volume - 1 - k : k) * channels;
-  }
+  MMS_INLINE int weight_row(int k) const { return mirrored ? table.volume - 1 - k : k; }
 };
 
 // For each offset and channel, the sum over its pairs of sources[pair.source] * rows[pair.row].

@@ -7,42 +7,43 @@ namespace {
 constexpr int kAtOnce = 4;
 
 // A thread takes V channels of one row.
-template <class T, int V, bool kWeighted>
+template <class T, int V, bool kWeighted, bool kScaled>
 __global__ void __launch_bounds__(kBlock) window_sums_kernel(const WindowJob job) {
   using Sum = Accumulator<T>;
-  const int64_t own = item_index() * V, row = own / job.channels;
-  if (row >= job.table.rows) return;
-  const int channel = int(own - row * job.channels);
-  const T* features = static_cast<const T*>(job.features) + channel;
+  const Spot<V> spot(job.channels);
+  if (!spot.within(job.table.rows)) return;
+  const Column<T, V> features(job.features, spot);
+  const Column<Sum, V> weight(job.weight, spot);
   Pack<Sum, V> sums = {};
-  if (kWeighted && job.bias) sums = load_pack<V>(static_cast<const Sum*>(job.bias) + channel);
-  Pack<T, V> values[kAtOnce];
+  if (kWeighted && job.bias) sums = load_pack<V>(static_cast<const Sum*>(job.bias) + spot.channel);
+  Pending<T, V> pending[kAtOnce];
   Sum scales[kAtOnce];
   int count = 0;
   for_each_source<kAtOnce>(
-      job.table, row, job.sources,
-      [&](int i, int source) {
-        values[i] = load_pack<V>(features + int64_t(source) * job.channels);
-        if (!kWeighted) scales[i] = job.scales ? static_cast<const Sum*>(job.scales)[source] : 1;
+      job.table, spot.row, job.sources,
+      [&](int i, unsigned source) {
+        pending[i] = features[source];
+        if (kScaled) scales[i] = __ldg(static_cast<const Sum*>(job.scales) + source);
       },
       [&](int i, int k, int) {
         Pack<Sum, V> factors;
-        if (kWeighted)
-          factors = load_pack<V>(static_cast<const Sum*>(job.weight) + job.weight_row(k) + channel);
+        if (kWeighted) factors = weight[job.weight_row(k)].get();
+        const auto values = pending[i].get();
         MMS_UNROLL
         for (int v = 0; v < V; ++v)
-          sums[v] += Sum(values[i][v]) * (kWeighted ? factors[v] : scales[i]);
+          sums[v] += Sum(values[v]) * (kWeighted ? factors[v] : kScaled ? scales[i] : Sum(1));
         ++count;
       });
-  Sum share = 1;
   if (!kWeighted && job.average) {
-    share /= Sum(max(count, 1));
-    if (job.shares && !channel) static_cast<Sum*>(job.shares)[row] = share;
+    const Sum share = 1 / Sum(max(count, 1));
+    if (job.shares && !spot.channel) static_cast<Sum*>(job.shares)[spot.row] = share;
+    MMS_UNROLL
+    for (int v = 0; v < V; ++v) sums[v] *= share;
   }
   Pack<T, V> result;
   MMS_UNROLL
-  for (int v = 0; v < V; ++v) result[v] = T(sums[v] * share);
-  store_pack(static_cast<T*>(job.out) + own, result);
+  for (int v = 0; v < V; ++v) result[v] = T(sums[v]);
+  store_pack(static_cast<T*>(job.out) + spot.element(), result);
 }
 
 // A block takes one part of one offset's pairs, `slots` of them at a time, and a thread V channels.
@@ -54,27 +55,26 @@ __global__ void __launch_bounds__(kBlock) pair_products_kernel(const PairProduct
   const int slot = threadIdx.x / lanes, channel = (blockIdx.z * lanes + threadIdx.x % lanes) * V;
   const int k = blockIdx.x, part = blockIdx.y;
   const bool active = slot < slots && channel < job.channels;
-  const T* sources = static_cast<const T*>(job.sources) + channel;
-  const T* rows = static_cast<const T*>(job.rows) + channel;
+  const Column<T, V> sources(job.sources, channel, job.channels),
+      rows(job.rows, channel, job.channels);
   Sum sums[V] = {};
   const int end = active ? job.part_start(k, part + 1) : 0;
   for (int at = job.part_start(k, part) + slot; at < end; at += slots * kAtOnce) {
     Pair pairs[kAtOnce];
-    Pack<T, V> left[kAtOnce], right[kAtOnce];
+    Pending<T, V> left[kAtOnce], right[kAtOnce];
     MMS_UNROLL
     for (int i = 0; i < kAtOnce; ++i)
       pairs[i] = at + i * slots < end ? job.lists.pairs[at + i * slots] : Pair{-1, -1};
     MMS_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       left[i] = right[i] = {};
-      if (!job.valid(pairs[i])) continue;
-      left[i] = load_pack<V>(sources + int64_t(pairs[i].source) * job.channels);
-      right[i] = load_pack<V>(rows + int64_t(pairs[i].row) * job.channels);
+      if (job.valid(pairs[i])) left[i] = sources[pairs[i].source], right[i] = rows[pairs[i].row];
     }
     MMS_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
+      const auto one = left[i].get(), other = right[i].get();
       MMS_UNROLL
-      for (int v = 0; v < V; ++v) sums[v] += Sum(left[i][v]) * Sum(right[i][v]);
+      for (int v = 0; v < V; ++v) sums[v] += Sum(one[v]) * Sum(other[v]);
     }
   }
   MMS_UNROLL
@@ -93,14 +93,14 @@ __global__ void __launch_bounds__(kBlock) pair_products_kernel(const PairProduct
 }  // namespace
 
 void window_sums(const Context& context, const WindowJob& job) {
-  dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.weight, job.bias},
-                 [&](auto zero, auto width) {
-                   using T = decltype(zero);
-                   launch_items(context,
-                                job.weight ? window_sums_kernel<T, width(), true>
-                                           : window_sums_kernel<T, width(), false>,
-                                int64_t(job.table.rows) * job.channels / width(), job);
-                 });
+  const auto launch = [&](auto zero, auto width) {
+    using T = decltype(zero);
+    const auto kernel = job.weight   ? window_sums_kernel<T, width(), true, false>
+                        : job.scales ? window_sums_kernel<T, width(), false, true>
+                                     : window_sums_kernel<T, width(), false, false>;
+    launch_rows(context, kernel, job.table.rows, width(), job);
+  };
+  dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.weight, job.bias}, launch);
 }
 
 // A part's offsets run side by side, since they read much the same rows.

@@ -24,7 +24,7 @@ void sum_window(const WindowJob& job, int64_t row) {
     ++count;
     const T* values = static_cast<const T*>(job.features) + int64_t(source) * channels;
     if (weight) {
-      const T* factors = weight + job.weight_row(k);
+      const T* factors = weight + int64_t(job.weight_row(k)) * channels;
 #pragma omp simd
       for (int c = 0; c < channels; ++c) sum[c] += values[c] * factors[c];
     } else {
