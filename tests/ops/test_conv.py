@@ -2,7 +2,7 @@ import pytest
 import torch
 from sparse_cases import TOLERANCE, assert_near, assert_same_function, doubles, random_sites
 
-from mmsparse.ops import KernelMap, Norm, sparse_conv
+from mmsparse.ops import KernelMap, Norm, force_kernels, sparse_conv
 from mmsparse.ops import kernel_map as kernel_map_module
 from mmsparse.ops.ext_loader import ext
 from mmsparse.ops.reference import layers as reference
@@ -74,12 +74,15 @@ def test_many_blocks_of_uneven_rows(kernel_device, always_sorted, dtype):
     check(make_map(kernel_device, rows=9001, shape=(20, 40, 40)), 16, 16, dtype)
 
 
-@pytest.mark.parametrize("channels", [16, 32, 64, 96, 128, 192, 256])
-@pytest.mark.parametrize("rows", [6_000, 20_000, 70_000])
-def test_the_tiles_of_large_inputs(kernel_device, rows, channels):
-    if kernel_device == "cpu":
-        pytest.skip("only CUDA tiles depend on the row count")
-    check(make_map("cuda", rows=rows, shape=(20, 100, rows // 400)), channels, channels, torch.half)
+@pytest.mark.parametrize("cuda", ["auto", "mma"])
+@pytest.mark.parametrize(
+    ("rows", "channels"),
+    [(110_000, 16), (110_000, 32), (110_000, 64), (55_000, 128), (28_000, 192), (28_000, 256)],
+)
+def test_the_tiles_of_large_inputs(gpu, cuda, rows, channels):
+    kernel_map = make_map(gpu, rows=rows, shape=(20, 100, rows // 400))
+    with force_kernels(cuda=cuda):
+        check(kernel_map, channels, channels, torch.half)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
