@@ -1,0 +1,34 @@
+#include <algorithm>
+#include <numeric>
+
+#include "common/cpu.h"
+#include "coords/coords.h"
+#include "segment/segment.h"
+
+namespace mmsparse::cpu {
+
+int64_t segment_workspace_bytes(const Grouping& job) { return (job.count + 1) * sizeof(int); }
+
+// A counting sort.
+void group_segments(const Context&, const Grouping& shared_job, void* workspace) {
+  const Grouping job = shared_job;  // a copy cannot alias the output
+  int* next = static_cast<int*>(workspace);
+  std::fill_n(job.starts, job.count + 2, 0);
+  for (int member = 0; member < job.members; ++member) ++job.starts[job.segment_of(member) + 1];
+  std::partial_sum(job.starts, job.starts + job.count + 2, job.starts);
+  std::copy_n(job.starts, job.count + 1, next);
+  for (int member = 0; member < job.members; ++member)
+    job.order[next[job.segment_of(member)]++] = member;
+}
+
+void corner_table(const Context& context, const CornerJob& job) {
+  dispatch_columns(job.sites.columns, [&](auto width) {
+    constexpr int W = width();
+    parallel_for(context, int64_t(job.count) << job.axes(), 4096, [&](int64_t begin, int64_t end) {
+      for (int64_t cell = begin; cell < end; ++cell)
+        job.wide ? job.find<double, W>(cell) : job.find<float, W>(cell);
+    });
+  });
+}
+
+}  // namespace mmsparse::cpu
