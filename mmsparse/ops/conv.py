@@ -47,10 +47,11 @@ class _SparseConv(torch.autograd.Function):
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
         residual: Tensor | None,
-        settings: tuple[KernelMap, Norm | None, bool],
+        settings: tuple[KernelMap, Norm | None, bool, bool],
     ) -> Tensor:
-        kernel_map, norm, relu = settings
+        kernel_map, norm, relu, offsets_first = settings
         ctx.settings = settings
+        weight = weight.permute(2, 0, 1) if offsets_first else weight
         if norm is None:
             out = _convolve(features, weight, _PLAIN, kernel_map, bias, _NO_NORM, residual, relu)
             ctx.save_for_backward(features, weight, out if relu else None)
@@ -64,7 +65,7 @@ class _SparseConv(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernel_map, norm, relu = ctx.settings
+        kernel_map, norm, relu, offsets_first = ctx.settings
         features, weight, out, *for_norm = ctx.saved_tensors
         needed, count = ctx.needs_input_grad, kernel_map.output_count
         grad = grad.contiguous()
@@ -88,6 +89,7 @@ class _SparseConv(torch.autograd.Function):
             ext.conv_weight_grad(
                 features, grad, pairs, starts, kernel_map.flipped, uses_tf32(grad), grad_weight
             )
+            grad_weight = grad_weight.permute(1, 2, 0) if offsets_first else grad_weight
         if needed[2]:
             if count is not None:
                 grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
@@ -121,6 +123,46 @@ def sparse_conv(
     """`relu(norm(convolution + bias) + residual)`, of shape (M, out). Follows autocast."""
     if weight.dim() < 3 or features.shape != (kernel_map.num_inputs, weight.shape[-1]):
         raise _refuse(features, weight, kernel_map)
+    return _run(features, weight.contiguous(), False, kernel_map, bias, norm, residual, relu)
+
+
+def offsets_first_conv(
+    features: Tensor,  # (N, in)
+    kernel: Tensor,  # (K, in, out), or (in, out) where K is 1
+    kernel_map: KernelMap,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`sparse_conv` for MinkowskiEngine's order of axes.
+
+    A kernel whose memory is in (out, K, in) order costs no copy and no node in the graph.
+    """
+    shape = kernel.shape
+    if len(shape) == 2:
+        return offsets_first_conv(features, kernel[None], kernel_map, bias, norm, residual, relu)
+    if len(shape) != 3:
+        raise ValueError(f"kernel must have shape (K, in, out), got {tuple(shape)}")
+    volume, inputs, _ = shape
+    if features.shape == (kernel_map.num_inputs, inputs) and (
+        kernel.stride() == (inputs, 1, volume * inputs)
+    ):
+        return _run(features, kernel, True, kernel_map, bias, norm, residual, relu)
+    weight = kernel.permute(2, 0, 1)
+    return sparse_conv(features, weight, kernel_map, bias, norm=norm, residual=residual, relu=relu)
+
+
+def _run(
+    features: Tensor,
+    weight: Tensor,  # contiguous, or so once its last axis is put first if `offsets_first`
+    offsets_first: bool,
+    kernel_map: KernelMap,
+    bias: Tensor | None,
+    norm: Norm | None,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
     dtype = autocast_dtype(features)
     if dtype is None:
         if features.dtype is not weight.dtype:
@@ -128,6 +170,7 @@ def sparse_conv(
     elif dtype is not features.dtype:
         features = features.to(dtype)  # the kernel casts the weight as it stages it
     if needs_widening(features):
+        weight = weight.permute(2, 0, 1) if offsets_first else weight
         with torch.autocast("cpu", enabled=False):
             out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
         out = out.to(features.dtype)
@@ -136,7 +179,7 @@ def sparse_conv(
         out = out if residual is None else out + residual.to(out.dtype)
         return out.relu() if relu else out
 
-    features, weight = features.contiguous(), weight.contiguous()
+    features = features.contiguous()
     bias = None if bias is None else bias.contiguous()
     if residual is not None:
         residual = residual if residual.dtype is features.dtype else residual.to(features.dtype)
@@ -148,5 +191,6 @@ def sparse_conv(
     if state.training or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     ):
-        return _record_conv(*inputs, (kernel_map, norm, relu))
+        return _record_conv(*inputs, (kernel_map, norm, relu, offsets_first))
+    weight = weight.permute(2, 0, 1) if offsets_first else weight
     return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)

@@ -1,0 +1,134 @@
+"""The same MinkUNet34 through the spconv face and through the MinkowskiEngine face."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmsparse.compat import minkowski as ME
+from mmsparse.compat import spconv
+from mmsparse.compat.minkowski.modules.resnet_block import BasicBlock
+
+from .models import NETWORKS, SpconvLayers, with_seeded_weights
+from .scans import Batch
+from .setting import Setting
+from .timing import Row, gpu_ms, require_close, wall_ms
+
+
+class _OwnBlock(BasicBlock):
+    """A block that a user wrote out, and which therefore calls its layers one by one."""
+
+    def forward(self, x: Any) -> Any:
+        out = self.relu(self.norm1(self.conv1(x)))
+        out = self.norm2(self.conv2(out))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+class MinkowskiLayers:
+    """The pieces of `models.SpconvLayers`, as MinkowskiEngine's users write them."""
+
+    chain = nn.Sequential
+    join = staticmethod(ME.cat)
+
+    def __init__(self, block: type[BasicBlock]) -> None:
+        self.block = block
+
+    def tensor(self, features: torch.Tensor, batch: Batch) -> Any:
+        return ME.SparseTensor(features, batch.coords)  # which copies them
+
+    def unit(self, kind: str, inputs: int, outputs: int, key: str, size: int, *_: int) -> nn.Module:
+        up, stride = kind == "SparseInverseConv3d", 1 if kind == "SubMConv3d" else 2
+        layer = ME.MinkowskiConvolutionTranspose if up else ME.MinkowskiConvolution
+        conv = layer(inputs, outputs, size, stride, dimension=3)
+        return self.chain(conv, ME.MinkowskiBatchNorm(outputs), ME.MinkowskiReLU(inplace=True))
+
+    def residual(self, inputs: int, outputs: int, key: str) -> nn.Module:
+        widen = None
+        if inputs != outputs:
+            conv = ME.MinkowskiConvolution(inputs, outputs, 1, dimension=3)
+            widen = self.chain(conv, ME.MinkowskiBatchNorm(outputs))
+        return self.block(inputs, outputs, downsample=widen, dimension=3)
+
+
+def _as_kernel(weight: torch.Tensor) -> torch.Tensor:
+    """A convolution's or a linear layer's weight, or its gradient, in MinkowskiEngine's layout."""
+    return weight.T if weight.dim() == 2 else weight.permute(3, 2, 1, 4, 0).flatten(0, 2)
+
+
+class _Step:
+    """One step of inference or training, on each of a few batches in turn."""
+
+    def __init__(self, layers: Any, batches: list[Batch], training: bool) -> None:
+        self.layers, self.batches, self.training = layers, batches, training
+        device = batches[0].coords.device
+        self.cuda = device.type == "cuda"
+        dtype = torch.float16 if self.cuda and not training else torch.float32
+        self.model = NETWORKS["MinkUNet34"].build(layers).to(device, dtype).train(training)
+        self.weights = [weight for weight in self.model.parameters() if weight.dim() > 1]
+        generator = torch.Generator().manual_seed(1)
+        inputs = [torch.randn(len(batch.coords), 4, generator=generator) for batch in batches]
+        self.features = [features.to(device, dtype) for features in inputs]
+
+    def _forward(self, turn: int) -> torch.Tensor:
+        if self.training:
+            self.model.zero_grad()
+        x = self.layers.tensor(self.features[turn], self.batches[turn])
+        mixed = torch.autocast("cuda", torch.float16, enabled=self.cuda and self.training)
+        with torch.set_grad_enabled(self.training), mixed:
+            return self.model(x).features
+
+    def __call__(self, repetition: int) -> None:
+        out = self._forward(repetition % len(self.batches))
+        if self.training:
+            out.float().square().mean().backward()
+
+    def result(self) -> torch.Tensor:
+        """The output, in the input's order, or in training the gradients of the convolutions."""
+        out = self._forward(0)
+        if not self.training:
+            return out
+        # A sum, since the gradients of the mean would be lost below float16's range.
+        (out.float().square().sum() / 1e3).backward()
+        grads: list[Any] = [weight.grad for weight in self.weights]
+        if isinstance(self.layers, SpconvLayers):
+            grads = [_as_kernel(grad) for grad in grads]
+        return torch.cat([grad.flatten() for grad in grads])
+
+
+def compare(batches: list[Batch], training: bool, repeats: int) -> Iterator[Row]:
+    """A row for MinkowskiEngine's own BasicBlock, and one for a block of the user's."""
+    device = batches[0].coords.device.type
+    base = _Step(SpconvLayers(spconv), batches, training)
+    with_seeded_weights(base.model)
+    want, steps, errors = base.result(), {}, {}
+    limit = (0.1 if training else 0.01) if device == "cuda" else (0.01 if training else 1e-4)
+    for name, block in (("BasicBlock", BasicBlock), ("layer by layer", _OwnBlock)):
+        steps[name] = step = _Step(MinkowskiLayers(block), batches, training)
+        for kernel, weight in zip(step.weights, base.weights, strict=True):
+            kernel.data.copy_(_as_kernel(weight.data))
+        errors[name] = require_close(f"MinkUNet34 ({name})", step.result(), want, limit)
+    times = wall_ms({"spconv": base, **steps}, device, repeats)
+    base_gpu_ms = gpu_ms(base, 4) if device == "cuda" else None
+    for name, step in steps.items():
+        row: Row = {
+            "case": f"MinkUNet34, {'training' if training else 'inference'}, {name}",
+            "voxels": len(batches[0].coords),
+            "error": errors[name],
+            "Minkowski face ms": times[name],
+            "spconv face ms": times["spconv"],
+            "time ratio": times[name] / times["spconv"],
+        }
+        if base_gpu_ms is not None:
+            row["GPU time ratio"] = gpu_ms(step, 4) / base_gpu_ms
+        yield row
+
+
+def faces(setting: Setting, device: str = "cuda") -> Iterator[Row]:
+    network = NETWORKS["MinkUNet34"]
+    repeats = setting.repeats if device == "cuda" else max(3, setting.repeats // 10)
+    for training in (False, True):
+        size = network.training_batch if training else 1
+        batches = [setting.scans.batch(network.grid, size, seed, device) for seed in range(4)]
+        yield from compare(batches, training, repeats)

@@ -1,0 +1,5 @@
+"""Ready-made blocks."""
+
+from . import resnet_block
+
+__all__ = ["resnet_block"]

@@ -1,0 +1,147 @@
+"""Layers that act on each row of features by itself."""
+
+from typing import Any
+
+from torch import nn
+
+from .base import MinkowskiModuleBase
+from .rows import Rows, Self, not_rows
+
+
+class MinkowskiLinear(nn.Module):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, out_features, bias)
+
+    def forward(self, input: Self) -> Self:
+        if not isinstance(input, Rows):
+            raise not_rows(self, input)
+        return input._with(self.linear(input._F))
+
+
+class MinkowskiNonlinearityBase(MinkowskiModuleBase):
+    """Wraps torch's `MODULE`, and takes its arguments."""
+
+    MODULE: type[nn.Module]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.module = self.MODULE(*args, **kwargs)
+
+    def forward(self, input: Self) -> Self:
+        if not isinstance(input, Rows):
+            raise not_rows(self, input)
+        module: Any = self._modules["module"]  # Module.__getattr__ is slow
+        return input._with(module(input._F))
+
+
+class MinkowskiAlphaDropout(MinkowskiNonlinearityBase):
+    MODULE = nn.AlphaDropout
+
+
+class MinkowskiCELU(MinkowskiNonlinearityBase):
+    MODULE = nn.CELU
+
+
+class MinkowskiDropout(MinkowskiNonlinearityBase):
+    MODULE = nn.Dropout
+
+
+class MinkowskiELU(MinkowskiNonlinearityBase):
+    MODULE = nn.ELU
+
+
+class MinkowskiGELU(MinkowskiNonlinearityBase):
+    MODULE = nn.GELU
+
+
+class MinkowskiHardshrink(MinkowskiNonlinearityBase):
+    MODULE = nn.Hardshrink
+
+
+class MinkowskiHardsigmoid(MinkowskiNonlinearityBase):
+    MODULE = nn.Hardsigmoid
+
+
+class MinkowskiHardswish(MinkowskiNonlinearityBase):
+    MODULE = nn.Hardswish
+
+
+class MinkowskiHardtanh(MinkowskiNonlinearityBase):
+    MODULE = nn.Hardtanh
+
+
+class MinkowskiLeakyReLU(MinkowskiNonlinearityBase):
+    MODULE = nn.LeakyReLU
+
+
+class MinkowskiLogSigmoid(MinkowskiNonlinearityBase):
+    MODULE = nn.LogSigmoid
+
+
+class MinkowskiLogSoftmax(MinkowskiNonlinearityBase):
+    MODULE = nn.LogSoftmax
+
+
+class MinkowskiMish(MinkowskiNonlinearityBase):
+    MODULE = nn.Mish
+
+
+class MinkowskiPReLU(MinkowskiNonlinearityBase):
+    MODULE = nn.PReLU
+
+
+class MinkowskiRReLU(MinkowskiNonlinearityBase):
+    MODULE = nn.RReLU
+
+
+class MinkowskiReLU(MinkowskiNonlinearityBase):
+    MODULE = nn.ReLU
+
+
+class MinkowskiReLU6(MinkowskiNonlinearityBase):
+    MODULE = nn.ReLU6
+
+
+class MinkowskiSELU(MinkowskiNonlinearityBase):
+    MODULE = nn.SELU
+
+
+class MinkowskiSiLU(MinkowskiNonlinearityBase):
+    MODULE = nn.SiLU
+
+
+class MinkowskiSigmoid(MinkowskiNonlinearityBase):
+    MODULE = nn.Sigmoid
+
+
+class MinkowskiSoftmax(MinkowskiNonlinearityBase):
+    MODULE = nn.Softmax
+
+
+class MinkowskiSoftmin(MinkowskiNonlinearityBase):
+    MODULE = nn.Softmin
+
+
+class MinkowskiSoftplus(MinkowskiNonlinearityBase):
+    MODULE = nn.Softplus
+
+
+class MinkowskiSoftshrink(MinkowskiNonlinearityBase):
+    MODULE = nn.Softshrink
+
+
+class MinkowskiSoftsign(MinkowskiNonlinearityBase):
+    MODULE = nn.Softsign
+
+
+class MinkowskiTanh(MinkowskiNonlinearityBase):
+    MODULE = nn.Tanh
+
+
+class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
+    MODULE = nn.Tanhshrink
+
+
+class MinkowskiThreshold(MinkowskiNonlinearityBase):
+    MODULE = nn.Threshold
