@@ -72,7 +72,7 @@ class Sites:
     def among(cls, coords: Tensor) -> "Sites":
         """The distinct rows of `coords`, by first appearance. One sync."""
         ranking = rank_sites(coords, identity_rule(coords.shape[1] - 1, coords.device))
-        return cls(ranking.sites(int(ranking.total)))
+        return cls(ranking.sites(ranking.read()[0]))
 
     @property
     def index(self) -> Tensor:
@@ -91,7 +91,7 @@ class Sites:
         if multiples_of is not None:
             rule = Rule(-rule.offsets, multiples_of, divide=True)
         ranking = rank_sites(self.coords, rule)
-        coords = ranking.sites(int(ranking.total))
+        coords = ranking.sites(ranking.read()[0])
         if multiples_of is not None:
             coords *= _row((1, *multiples_of), coords.device)
         return Sites(coords)
