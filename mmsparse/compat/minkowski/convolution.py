@@ -99,6 +99,7 @@ class MinkowskiConvolutionBase(KernelLayer):
         if not isinstance(input, SparseTensor):
             raise not_sparse(self, input)
         kernel: Any
+        bias: Any
         try:  # Module.__getattr__ is slow, but pruning and parametrisation need it
             kernel, bias = self._parameters["kernel"], self._parameters["bias"]
         except KeyError:

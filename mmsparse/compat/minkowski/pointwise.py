@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from ...nn.fusion import fusable_relu
 from .base import MinkowskiModuleBase
 from .rows import Rows, Self, not_rows
 
@@ -32,6 +33,8 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         if not isinstance(input, Rows):
             raise not_rows(self, input)
         module: Any = self._modules["module"]  # Module.__getattr__ is slow
+        if fusable_relu(module):  # and so is a second Module.__call__
+            return input._with(input._F.relu_() if module.inplace else input._F.relu())
         return input._with(module(input._F))
 
 

@@ -159,9 +159,10 @@ def test_no_sites_give_empty_outputs_and_zero_gradients(device):
     model = network().to(device)
     pruned = ME.MinkowskiPruning()(x := cloud(device), torch.zeros(len(x), dtype=torch.bool))
     assert ME.MinkowskiGlobalMaxPooling()(pruned).F.tolist() == [[0] * 4] * 2
-    for empty in (pruned, cloud(device, rows=0)):
+    # After pruning, the transposed layers go back to the sites from before it.
+    for empty, rows in ((pruned, len(x)), (cloud(device, rows=0), 0)):
         out, grads = gradients(model, empty)
-        assert out.shape == (0, 5) and not any(grad.any() for grad in grads)
+        assert out.shape == (rows, 5) and not any(grad.any() for grad in grads)
         grid = empty.dense(torch.Size([2, 4, 3, 3, 3]))[0]
         assert grid.shape == (2, 4, 3, 3, 3) and not grid.any()
 
