@@ -52,5 +52,8 @@ class SparseSequential(nn.Sequential, SparseModule):
             elif isinstance(module, SparseModule):
                 x, position = module(x), position + 1
             else:
-                x, position = x.replace_features(module(x.features)), position + 1
+                x, position = self._on_features(module, x), position + 1
         return x
+
+    def _on_features(self, module: nn.Module, x: SparseTensor) -> SparseTensor:
+        return x.replace_features(module(x.features))

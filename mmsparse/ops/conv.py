@@ -1,5 +1,6 @@
 """Sparse convolution over a kernel map, with a fused bias, norm, residual and ReLU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,30 @@ def _convolve(
         bias, *norm[:5], residual, relu,
     )  # fmt: skip
     return out
+
+
+def conv_gradients(
+    features: Tensor,  # (N, in)
+    weight: Tensor,  # (out, *kernel, in)
+    grad: Tensor,  # (M, out)
+    kernel_map: KernelMap,
+    needed: Sequence[bool] = (True, True),
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the features and the weight. All tensors must be as kernels take them."""
+    grad_features = grad_weight = None
+    if needed[0]:
+        grad_features = (
+            _convolve(grad, weight, _MIRRORED, kernel_map)
+            if kernel_map.symmetric
+            else _convolve(grad, weight, _TRANSPOSED, kernel_map.transposed())
+        )
+    if needed[1]:
+        grad_weight = torch.empty_like(weight)
+        pairs, starts = kernel_map.pair_lists()
+        ext.conv_weight_grad(
+            features, grad, pairs, starts, kernel_map.flipped, uses_tf32(grad), grad_weight
+        )
+    return grad_features, grad_weight
 
 
 class _SparseConv(torch.autograd.Function):
@@ -69,7 +94,7 @@ class _SparseConv(torch.autograd.Function):
         features, weight, out, *for_norm = ctx.saved_tensors
         needed, count = ctx.needs_input_grad, kernel_map.output_count
         grad = grad.contiguous()
-        grad_features = grad_weight = grad_bias = grad_scale = grad_shift = None
+        grad_bias = grad_scale = grad_shift = None
         if norm is not None:
             sums, statistics, scale, shift = for_norm
             grad, grad_scale, grad_shift, grad_residual = norm_backward(
@@ -77,19 +102,9 @@ class _SparseConv(torch.autograd.Function):
             )
         else:
             grad = grad_residual = grad.masked_fill(out <= 0, 0) if relu else grad
-        if needed[0]:
-            grad_features = (
-                _convolve(grad, weight, _MIRRORED, kernel_map)
-                if kernel_map.symmetric
-                else _convolve(grad, weight, _TRANSPOSED, kernel_map.transposed())
-            )
-        if needed[1]:
-            grad_weight = torch.empty_like(weight)
-            pairs, starts = kernel_map.pair_lists()
-            ext.conv_weight_grad(
-                features, grad, pairs, starts, kernel_map.flipped, uses_tf32(grad), grad_weight
-            )
-            grad_weight = grad_weight.permute(1, 2, 0) if offsets_first else grad_weight
+        grad_features, grad_weight = conv_gradients(features, weight, grad, kernel_map, needed)
+        if offsets_first and grad_weight is not None:
+            grad_weight = grad_weight.permute(1, 2, 0)
         if needed[2]:
             if count is not None:
                 grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)

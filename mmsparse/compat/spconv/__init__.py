@@ -1,27 +1,110 @@
-"""Stands in for `spconv.pytorch`: its tensor, convolutions, max pooling and containers."""
+"""Stands in for `spconv.pytorch` 2.x, and for the 1.x API that mmcv ships."""
 
-from ...nn import SparseModule
+from . import constants, conv, core, functional, identity, modules, ops, pool, tables, utils
 from .conv import (
+    SparseConv1d,
+    SparseConv2d,
     SparseConv3d,
+    SparseConv4d,
     SparseConvolution,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
     SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
     SparseInverseConv3d,
+    SparseInverseConv4d,
+    SubMConv1d,
+    SubMConv2d,
     SubMConv3d,
+    SubMConv4d,
 )
-from .core import SparseConvTensor
-from .modules import SparseSequential, ToDense
-from .pool import SparseMaxPool, SparseMaxPool3d
+from .core import ConvAlgo, SparseConvTensor, scatter_nd
+from .identity import Identity
+from .modules import (
+    RemoveGrid,
+    SparseBatchNorm,
+    SparseIdentity,
+    SparseModule,
+    SparseReLU,
+    SparseSequential,
+    SparseSyncBatchNorm,
+    ToDense,
+    assign_name_for_sparse_modules,
+)
+from .pool import (
+    SparseAvgPool,
+    SparseAvgPool1d,
+    SparseAvgPool2d,
+    SparseAvgPool3d,
+    SparseGlobalAvgPool,
+    SparseGlobalMaxPool,
+    SparseMaxPool,
+    SparseMaxPool1d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+    SparseMaxPool4d,
+)
+from .tables import AddTable, AddTableMisaligned, ConcatTable, JoinTable
+
+__version__ = "2.3.8"  # the release whose API this is; toolkits choose their code paths by it
+SPCONV_VERSION_NUMBERS = [2, 3, 8]
 
 __all__ = [
+    "AddTable",
+    "AddTableMisaligned",
+    "ConcatTable",
+    "ConvAlgo",
+    "Identity",
+    "JoinTable",
+    "RemoveGrid",
+    "SparseAvgPool",
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseBatchNorm",
+    "SparseConv1d",
+    "SparseConv2d",
     "SparseConv3d",
+    "SparseConv4d",
     "SparseConvTensor",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
     "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
     "SparseConvolution",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseIdentity",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
     "SparseInverseConv3d",
+    "SparseInverseConv4d",
     "SparseMaxPool",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
     "SparseMaxPool3d",
+    "SparseMaxPool4d",
     "SparseModule",
+    "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
+    "SubMConv1d",
+    "SubMConv2d",
     "SubMConv3d",
+    "SubMConv4d",
     "ToDense",
+    "assign_name_for_sparse_modules",
+    "constants",
+    "conv",
+    "core",
+    "functional",
+    "identity",
+    "modules",
+    "ops",
+    "pool",
+    "scatter_nd",
+    "tables",
+    "utils",
 ]

@@ -1,14 +1,40 @@
-"""spconv's containers."""
+"""spconv's containers, and its layers on features."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 from ... import nn as sparse_nn
+from ...sparse import SparseTensor
 from .core import SparseConvTensor
 
+# Skipping these would leave the wrong width, parameters without gradients or other ranks waiting.
+_RUN_ON_NO_ROWS = (sparse_nn.SparseModule, nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.Linear)
 
-class SparseSequential(sparse_nn.SparseSequential):
+
+class SparseModule(sparse_nn.SparseModule):
+    """A class of its own, because mmdetection3d patches it, which must not reach native layers."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name, self._sparse_unique_name = name, ""
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    return isinstance(module, sparse_nn.SparseModule)
+
+
+def is_sparse_conv(module: nn.Module) -> bool:
+    return isinstance(module, SparseModule) and isinstance(module, sparse_nn.conv.Convolution)
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, SparseModule):
+            part._sparse_unique_name = name
+
+
+class SparseSequential(sparse_nn.SparseSequential, SparseModule):
     def __init__(self, *modules: Any, **named: nn.Module) -> None:
         super().__init__(*modules)
         for name, module in named.items():
@@ -20,7 +46,43 @@ class SparseSequential(sparse_nn.SparseSequential):
             raise ValueError(f"there is a module named {name!r} already")
         self.add_module(name, module)
 
+    def _on_features(self, module: nn.Module, x: SparseTensor) -> SparseTensor:
+        if len(x.sites) or any(isinstance(part, _RUN_ON_NO_ROWS) for part in module.modules()):
+            return x.replace_features(module(x.features))
+        return x
 
-class ToDense(sparse_nn.SparseModule):
+
+class ToDense(SparseModule):
     def forward(self, x: SparseConvTensor) -> Tensor:
         return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+class _OnFeatures(sparse_nn.SparseModule):
+    """Lets the torch layer that follows it among the bases take sparse tensors too."""
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseTensor):
+            return input._with(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
+    pass
+
+
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    pass
+
+
+class SparseReLU(_OnFeatures, nn.ReLU):
+    pass
+
+
+class SparseIdentity(_OnFeatures, nn.Identity):
+    pass

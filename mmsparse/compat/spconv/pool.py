@@ -1,16 +1,18 @@
 """spconv's pooling layers."""
 
-from typing import Any
+import torch
+from torch import Tensor
 
-from ...ops.pool import sparse_max_pool
-from ...sparse import KernelSpec, SparseTensor
+from ...ops.pool import sparse_max_pool, sparse_sum_pool
+from ...ops.segment import Segments, segment_reduce
+from ...sparse import SparseTensor
 from ...sparse.kernel_spec import PerAxis
-from .core import KeyedLayer
+from .core import ConvAlgo, SparseConvTensor
+from .keys import KeyedLayer, kernel_spec
+from .modules import SparseModule
 
 
-class SparseMaxPool(KeyedLayer):
-    """Every input that equals the maximum gets the whole gradient, as in spconv."""
-
+class _Pool(KeyedLayer):
     def __init__(
         self,
         ndim: int,
@@ -19,23 +21,41 @@ class SparseMaxPool(KeyedLayer):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         indice_key: str | None = None,
-        *,
-        algo: Any = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
+        if isinstance(indice_key, bool):  # 1.x has `subm` in this place
+            subm, indice_key = indice_key, None
         stride = kernel_size if stride is None else stride
-        spec = KernelSpec.make("regular", ndim, kernel_size, stride, padding, dilation)
+        spec = kernel_spec(ndim, kernel_size, stride, padding, dilation, subm=subm)
         super().__init__(spec, False, indice_key)
-        self.ndim, self.algo, self.name = ndim, algo, name
-        self.kernel_size, self.stride, self.padding, self.dilation = map(list, spec[1:5])
+        self._describe(stride, padding, record_voxel_count)
+        self.algo, self.name = ConvAlgo.Native if algo is None else algo, name
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        kernel_map, out = self._enter(x)
-        out.features = sparse_max_pool(x.features, kernel_map, ties="all")
+
+class SparseMaxPool(_Pool):
+    """Every input that equals the maximum gets the whole gradient, as in spconv."""
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        kernel_map, out = self._enter(input)
+        out.features = sparse_max_pool(input.features, kernel_map, ties="all")
         return out
 
 
-class SparseMaxPool3d(SparseMaxPool):
+class SparseAvgPool(_Pool):
+    """The mean over the active sites of each window."""
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        kernel_map, out = self._enter(input)
+        out.features = sparse_sum_pool(input.features, kernel_map, average=True)
+        return out
+
+
+class _FixedAxes(_Pool):
+    _ndim: int
+
     def __init__(
         self,
         kernel_size: PerAxis,
@@ -43,10 +63,58 @@ class SparseMaxPool3d(SparseMaxPool):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         indice_key: str | None = None,
-        algo: Any = None,
-        *,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(
-            3, kernel_size, stride, padding, dilation, indice_key, algo=algo, name=name
-        )
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(self._ndim, *geometry, indice_key, False, algo, record_voxel_count, name)
+
+
+class SparseMaxPool1d(_FixedAxes, SparseMaxPool):
+    _ndim = 1
+
+
+class SparseMaxPool2d(_FixedAxes, SparseMaxPool):
+    _ndim = 2
+
+
+class SparseMaxPool3d(_FixedAxes, SparseMaxPool):
+    _ndim = 3
+
+
+class SparseMaxPool4d(_FixedAxes, SparseMaxPool):
+    _ndim = 4
+
+
+class SparseAvgPool1d(_FixedAxes, SparseAvgPool):
+    _ndim = 1
+
+
+class SparseAvgPool2d(_FixedAxes, SparseAvgPool):
+    _ndim = 2
+
+
+class SparseAvgPool3d(_FixedAxes, SparseAvgPool):
+    _ndim = 3
+
+
+class _GlobalPool(SparseModule):
+    _reduction: str
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        """(B, C), with zeros for an empty batch item."""
+        sites = input._current_sites()
+        sites.check()
+        items = sites.coords[:, 0]
+        if sites._count is not None:
+            items = items.where(torch.arange(len(items), device=items.device) < sites._count, -1)
+        return segment_reduce(input.features, Segments(items, sites.batch_size), self._reduction)
+
+
+class SparseGlobalMaxPool(_GlobalPool):
+    _reduction = "max"
+
+
+class SparseGlobalAvgPool(_GlobalPool):
+    _reduction = "mean"

@@ -1,0 +1,75 @@
+"""Makes the faces importable under the names of the libraries that they stand in for."""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_FACES = {"spconv": f"{__package__}.spconv", "MinkowskiEngine": f"{__package__}.minkowski"}
+
+# Submodules of the real libraries, all of whose names a face has at its top level.
+_FLATTENED = {
+    "spconv": ["pytorch"],
+    "MinkowskiEngine": [
+        "MinkowskiBroadcast", "MinkowskiChannelwiseConvolution", "MinkowskiCommon",
+        "MinkowskiConvolution", "MinkowskiCoordinateManager", "MinkowskiInterpolation",
+        "MinkowskiKernelGenerator", "MinkowskiNetwork", "MinkowskiNonlinearity",
+        "MinkowskiNormalization", "MinkowskiOps", "MinkowskiPooling", "MinkowskiPruning",
+        "MinkowskiSparseTensor", "MinkowskiTensor", "MinkowskiTensorField", "MinkowskiUnion",
+    ],
+}  # fmt: skip
+
+
+def _submodules(library: str, face: ModuleType) -> dict[str, ModuleType]:
+    import pkgutil  # here, since every interpreter under `mmsparse run` imports this module
+
+    prefix = f"{face.__name__}."
+    found = dict.fromkeys(_FLATTENED[library], face)
+    for info in pkgutil.walk_packages(face.__path__, prefix):
+        found[info.name.removeprefix(prefix)] = importlib.import_module(info.name)
+    for name, value in vars(face).items():
+        if isinstance(value, ModuleType) and value.__name__.startswith(prefix):
+            found[name] = value
+    if library == "spconv":  # 2.x keeps under spconv.pytorch what 1.x keeps at the top
+        found |= {f"pytorch.{name}": module for name, module in found.items() if module is not face}
+    return found
+
+
+class _FaceImporter:
+    """Gives the face's own module objects, so that a class is the same under either name."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in _FACES:
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        library = placeholder.__name__
+        face = importlib.import_module(_FACES[library])
+        for name, module in _submodules(library, face).items():
+            sys.modules[f"{library}.{name}"] = module
+            if "." not in name and not hasattr(face, name):  # a class may have a module's name
+                setattr(face, name, module)
+        sys.modules[library] = face
+
+
+_IMPORTER = _FaceImporter()
+
+
+def install() -> None:
+    """From now on, `spconv` and `MinkowskiEngine` and their submodules import as our faces.
+
+    It imports neither face, and affects this interpreter only. Calling it again does nothing.
+    """
+    for library, face in _FACES.items():
+        loaded = sys.modules.get(library)
+        if loaded is not None and loaded is not sys.modules.get(face):
+            raise RuntimeError(
+                f"{library} is already imported, from {getattr(loaded, '__file__', loaded)}; call"
+                " mmsparse.compat.install() before that import, or start with `mmsparse run`"
+            )
+    if _IMPORTER not in sys.meta_path:
+        sys.meta_path.insert(0, _IMPORTER)

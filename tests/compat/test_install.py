@@ -1,0 +1,129 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mmsparse.__main__ import main
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def python(*arguments, paths=()):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def output(*arguments, **options):
+    done = python(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+IMPORTS = """
+import importlib.util, pickle, sys
+import mmsparse.compat
+assert importlib.util.find_spec("spconv").origin.endswith("spconv.py")
+mmsparse.compat.install()
+mmsparse.compat.install()
+assert importlib.util.find_spec("MinkowskiEngine") and "torch" not in sys.modules
+
+from spconv.pytorch.conv import SubMConv3d
+import spconv
+assert float(spconv.__version__[2:]) >= 2.2
+spconv.constants.SPCONV_USE_DIRECT_TABLE = False
+import spconv.pytorch as sp
+import spconv.pytorch.functional as functional
+from spconv.core import ConvAlgo
+from spconv.pytorch import ops
+from spconv.pytorch.modules import is_spconv_module
+from spconv.pytorch.utils import PointToVoxel
+from spconv.utils import Point2VoxelCPU3d
+from mmsparse.compat import spconv as face
+assert sp is face and SubMConv3d is face.SubMConv3d and functional is face.functional
+assert face.__spec__.name == face.__name__ == "mmsparse.compat.spconv"
+assert isinstance(pickle.loads(pickle.dumps(SubMConv3d(1, 1, 3))), sp.conv.SparseConvolution)
+assert "mmsparse.compat.minkowski" not in sys.modules
+try:
+    import spconv.pytorch.quantization
+except ModuleNotFoundError as error:
+    print(error.name)
+
+import MinkowskiEngine as ME
+import MinkowskiEngine.MinkowskiFunctional as MF
+import MinkowskiEngine.MinkowskiOps as me
+from MinkowskiEngine.MinkowskiConvolution import MinkowskiConvolution
+from MinkowskiEngine.modules.resnet_block import BasicBlock
+from MinkowskiEngine.utils import sparse_quantize
+from mmsparse.compat import minkowski
+assert ME is minkowski and ME.MinkowskiConvolution is MinkowskiConvolution
+assert isinstance(MinkowskiConvolution, type) and me.cat is ME.cat and callable(MF.relu)
+mmsparse.compat.install()
+"""
+
+
+def test_the_peers_names_resolve_to_the_faces(tmp_path):
+    (tmp_path / "spconv.py").write_text("raise ImportError('the real one')")
+    assert output("-c", IMPORTS, paths=[tmp_path]) == "spconv.pytorch.quantization\n"
+
+
+@pytest.mark.parametrize("library", ["spconv", "MinkowskiEngine"])
+def test_installing_too_late(tmp_path, library):
+    (tmp_path / f"{library}.py").touch()
+    code = f"import {library}, mmsparse.compat; mmsparse.compat.install()"
+    done = python("-c", code, paths=[tmp_path])
+    assert f"RuntimeError: {library} is already imported, from {tmp_path}" in done.stderr
+
+
+def test_run_starts_a_script_as_python_does(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    (script := tmp_path / "my script.py").write_text(
+        "import json, sys, sitecustomize\n"
+        "print(json.dumps([sys.argv, __name__, __file__, sys.path, sitecustomize.MARK]))\n"
+        "sys.exit(7)"
+    )
+    arguments = script, "--help", "--", "-m", "a b"
+    ours = python("-m", "mmsparse", "run", *arguments, paths=[tmp_path])
+    plain = python(*arguments, paths=[tmp_path])
+    assert (ours.returncode, ours.stderr) == (7, "")
+    assert json.loads(ours.stdout) == json.loads(plain.stdout)
+
+
+WORKERS = """
+import importlib.util, multiprocessing, subprocess, sys
+
+def importer():
+    return type(importlib.util.find_spec("spconv").loader).__module__
+
+def face():
+    import spconv.pytorch as spconv
+    return spconv.__name__
+
+if __name__ == "__main__":
+    print(importer(), flush=True)
+    if len(sys.argv) == 1:
+        subprocess.run([sys.executable, __file__, "child"], check=True, cwd="/")
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(face))
+"""
+
+
+def test_run_reaches_children_and_spawned_workers(tmp_path):
+    (script := tmp_path / "train.py").write_text(WORKERS)
+    lines = output("-m", "mmsparse", "run", script).split()
+    assert lines == ["mmsparse.compat.aliases"] * 2 + ["mmsparse.compat.spconv"]
+    assert (
+        output("-m", "mmsparse", "run", "-m", "train", "x", paths=[tmp_path]).split() == lines[:1]
+    )
+
+
+def test_bad_commands(capsys):
+    for arguments, message in (([], "COMMAND"), (["walk"], "'walk'"), (["run"], "name a script")):
+        with pytest.raises(SystemExit, match="2"):
+            main(arguments)
+        assert message in capsys.readouterr().err
+    absent = python("-m", "mmsparse", "run", "absent.py")
+    assert absent.returncode == 2 and "absent.py" in absent.stderr
