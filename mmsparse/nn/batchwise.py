@@ -1,0 +1,103 @@
+"""Layers that treat each batch item as a whole: global pooling, broadcast and instance norm."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.segment import Segments, instance_norm, segment_broadcast, segment_reduce
+from ..sparse.coord_set import CoordSet
+from ..sparse.tensor import SparseTensor
+from .layer import SparseModule
+
+_SEGMENTS: WeakKeyDictionary[CoordSet, Segments] = WeakKeyDictionary()
+
+
+def sites_of(x: SparseTensor, layer: nn.Module) -> CoordSet:
+    """The checked sites of a layer's input."""
+    if not isinstance(x, SparseTensor):
+        raise TypeError(f"{type(layer).__name__} takes a sparse tensor, got {type(x).__name__}")
+    x.sites.check()
+    return x.sites
+
+
+def batch_segments(sites: CoordSet) -> Segments:
+    """The rows of each batch item. Built once, then reused."""
+    segments = _SEGMENTS.get(sites)
+    if segments is None:
+        ids = sites.coords[:, 0]
+        if sites._count is not None:
+            ids = ids.where(torch.arange(len(ids), device=ids.device) < sites._count, -1)
+        segments = _SEGMENTS[sites] = Segments(ids, sites.batch_size)
+    return segments
+
+
+class _GlobalPool(SparseModule):
+    _reduction: str
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        segments = batch_segments(sites_of(x, self))
+        return segment_reduce(x.features, segments, self._reduction)
+
+
+class SparseGlobalSumPool(_GlobalPool):
+    """(B, C): the sum of each batch item's rows."""
+
+    _reduction = "sum"
+
+
+class SparseGlobalAvgPool(_GlobalPool):
+    """(B, C): the mean of each batch item's rows, or zeros if it has none."""
+
+    _reduction = "mean"
+
+
+class SparseGlobalMaxPool(_GlobalPool):
+    """(B, C): the maximum of each batch item's rows, or zeros if it has none."""
+
+    _reduction = "max"
+
+
+class _Broadcast(SparseModule):
+    _op: str
+
+    def forward(self, x: SparseTensor, rows: Tensor) -> SparseTensor:
+        segments = batch_segments(sites_of(x, self))
+        return x._with(segment_broadcast(rows, segments, x.features, self._op))
+
+
+class SparseBroadcastAdd(_Broadcast):
+    """Adds to each site its batch item's row of `rows` (B, C)."""
+
+    _op = "add"
+
+
+class SparseBroadcastMultiply(_Broadcast):
+    """Multiplies each site by its batch item's row of `rows` (B, C)."""
+
+    _op = "multiply"
+
+
+class SparseBroadcastConcat(_Broadcast):
+    """Appends to each site's channels its batch item's row of `rows` (B, any C)."""
+
+    _op = "concatenate"
+
+
+class SparseInstanceNorm(SparseModule):
+    """Normalises each channel over the sites of each batch item."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__()
+        self.num_features, self.eps = num_features, eps
+        self.weight = nn.Parameter(torch.ones(num_features)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(num_features)) if affine else None
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        segments = batch_segments(sites_of(x, self))
+        if x.features.shape[1] != self.num_features:
+            raise ValueError(f"{self} got {x.features.shape[1]} channels")
+        return x._with(instance_norm(x.features, segments, self.weight, self.bias, self.eps))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, affine={self.weight is not None}"

@@ -1,0 +1,48 @@
+"""Layers that take sites away, or join the sites of several tensors."""
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.sites import select_rows, union, union_sum
+from ..sparse.coord_set import CoordSet
+from ..sparse.tensor import SparseTensor
+from .batchwise import sites_of
+from .layer import SparseModule
+
+
+def _unpadded_sites(x: SparseTensor, layer: nn.Module) -> CoordSet:
+    sites = sites_of(x, layer)
+    if sites._count is not None:
+        raise RuntimeError(
+            f"{type(layer).__name__} waits for the device to count its sites, so it cannot be part"
+            " of a CUDA graph"
+        )
+    return sites
+
+
+class SparsePrune(SparseModule):
+    """Keeps, in order, the sites where the bool `mask` (N,) is true."""
+
+    def forward(self, x: SparseTensor, mask: Tensor) -> SparseTensor:
+        sites = _unpadded_sites(x, self)
+        if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
+            found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise TypeError(f"mask must be a bool tensor, got {found}")
+        if mask.shape != (len(sites),):
+            raise ValueError(f"mask must have shape ({len(sites)},), got {tuple(mask.shape)}")
+        rows = mask.nonzero()[:, 0].to(sites.coords.device)
+        kept = CoordSet(sites.coords[rows], sites.spatial_shape, sites.batch_size, check=False)
+        return x._moved(select_rows(x.features, rows), kept)
+
+
+class SparseUnion(SparseModule):
+    """Sums tensors of one grid over the union of their sites, in order of first appearance."""
+
+    def forward(self, *tensors: SparseTensor) -> SparseTensor:
+        sets = [_unpadded_sites(x, self) for x in tensors]
+        if len({(sites.spatial_shape, sites.batch_size) for sites in sets}) != 1:
+            raise ValueError(f"a union needs one spatial_shape and batch_size, got {sets}")
+        coords, rows = union([sites.coords for sites in sets])
+        joined = CoordSet(coords, sets[0].spatial_shape, sets[0].batch_size, check=False)
+        features = union_sum([x.features for x in tensors], rows, len(joined))
+        return tensors[0]._moved(features, joined)
