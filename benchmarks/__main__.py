@@ -13,7 +13,7 @@ import torch
 
 from mmsparse.ops.ext_loader import ext
 
-from . import jobs, layers, networks, report
+from . import bandwidth, faces, jobs, layers, networks, report
 from .scans import Scans
 from .setting import Setting
 
@@ -23,6 +23,8 @@ GPU_SUITES = {
     "gpu-layers": layers.gpu_layers,
     "maps": layers.maps,
     "kernel-limits": layers.kernel_limits,
+    "bandwidth": bandwidth.bandwidth,
+    "faces": faces.faces,
     "scaling": networks.scaling,
     "training-loop": jobs.training,
     "latency": jobs.latency,

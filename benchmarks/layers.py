@@ -141,16 +141,6 @@ def kernel_limits(setting: Setting) -> Iterator[Row]:
         yield row(
             f"weight gradient, {channels}", weight_grad, flops, 2 * matrix + 8 * layer.pairs()
         )
-
-    x, norm = layer.features, ops.Norm(training=True)
-    out = ops.batch_norm_act(x, norm, relu=True)
-    forward = gpu_ms(lambda _: ops.batch_norm_act(x, norm, relu=True))
-    backward = gpu_ms(lambda _: torch.autograd.grad(out, x, layer.grad, retain_graph=True))
-    yield row("norm + ReLU, 256 (3 passes)", forward, 0, 3 * matrix)
-    yield row("its gradient (5 passes)", backward, 0, 5 * matrix)
-    kernel_map, pooled = layer.x.sites.kernel_map(KernelSpec.make("regular", 3, 2, 2))
-    ms = gpu_ms(lambda _: ops.sparse_max_pool(x.detach(), kernel_map))
-    yield row("max pooling, 256", ms, 0, matrix + len(pooled) * 512 + kernel_map.table.nbytes)
     batch = _batch(setting, 32, "cuda")
     ms = gpu_ms(functools.partial(_our_map, batch, SUBMANIFOLD))
     yield row("submanifold map", ms, 0, len(batch.coords) * (4 + 27 + 1) * 4)

@@ -9,36 +9,53 @@ from .boxes import (
     points_in_boxes_all,
     points_in_boxes_part,
 )
+from .channelwise import sparse_channelwise_conv
 from .conv import sparse_conv
-from .coords import unique_coords
+from .coords import build_index, unique_coords
 from .dense import to_bev, to_dense
+from .interpolate import corner_table, weighted_gather, weighted_scatter
 from .kernel_choice import force_kernels
 from .kernel_map import KernelMap
 from .norm import Norm, batch_norm_act
-from .pool import sparse_max_pool
+from .pool import sparse_max_pool, sparse_sum_pool
+from .segment import Segments, instance_norm, segment_broadcast, segment_reduce
+from .sites import select_rows, union, union_sum
 from .voxels import DynamicScatter, Voxelization, Voxels, dynamic_scatter, voxelization, voxelize
 
 __all__ = [
     "DynamicScatter",
     "KernelMap",
     "Norm",
+    "Segments",
     "Voxelization",
     "Voxels",
     "batch_norm_act",
     "batched_nms_rotated",
     "box_iou_rotated",
     "boxes_iou3d",
+    "build_index",
+    "corner_table",
     "dynamic_scatter",
     "force_kernels",
+    "instance_norm",
     "nms3d",
     "nms_rotated",
     "points_in_boxes_all",
     "points_in_boxes_part",
+    "segment_broadcast",
+    "segment_reduce",
+    "select_rows",
+    "sparse_channelwise_conv",
     "sparse_conv",
     "sparse_max_pool",
+    "sparse_sum_pool",
     "to_bev",
     "to_dense",
+    "union",
+    "union_sum",
     "unique_coords",
     "voxelization",
     "voxelize",
+    "weighted_gather",
+    "weighted_scatter",
 ]
