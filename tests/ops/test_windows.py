@@ -64,7 +64,9 @@ def test_every_kind_of_map_both_ways(device, op, name):
 
 
 @every_op
-@pytest.mark.parametrize(("rows", "channels"), [(3000, 4), (20, 301), (20, 1100)])
+@pytest.mark.parametrize(
+    ("rows", "channels"), [(3000, 4), (200, 96), (20, 301), (20, 1100), (20, 4128)]
+)
 def test_many_rows_or_channels(device, op, rows, channels):
     compare(op, make_map(device, "even", rows, (9, 20, 20)), channels, torch.float32)
 

@@ -6,44 +6,56 @@ namespace {
 
 constexpr int kAtOnce = 4;
 
-// A thread takes V channels of one row.
-template <class T, int V, bool kWeighted, bool kScaled>
+// A thread takes V channels in each of the kParts parts of one row. Two parts halve what walking
+// the table costs for each byte, which dominates where a window holds a single input.
+template <class T, int V, int kParts, bool kWeighted, bool kScaled>
 __global__ void __launch_bounds__(kBlock) window_sums_kernel(const WindowJob job) {
   using Sum = Accumulator<T>;
+  static_assert(!kWeighted || kParts == 1);
+  constexpr int kSources = kAtOnce / kParts;
   const Spot<V> spot(job.channels);
-  if (!spot.within(job.table.rows)) return;
-  const Column<T, V> features(job.features, spot);
+  const unsigned part = spot.channels / kParts;
+  if (!spot.within(job.table.rows) || spot.channel >= part) return;
+  const Column<T, V> features[2] = {{job.features, spot},
+                                    {job.features, spot.channel + part, spot.channels}};
   const Column<Sum, V> weight(job.weight, spot);
-  Pack<Sum, V> sums = {};
-  if (kWeighted && job.bias) sums = load_pack<V>(static_cast<const Sum*>(job.bias) + spot.channel);
-  Pending<T, V> pending[kAtOnce];
-  Sum scales[kAtOnce];
+  Pack<Sum, V> sums[kParts] = {};
+  if (kWeighted && job.bias)
+    sums[0] = load_pack<V>(static_cast<const Sum*>(job.bias) + spot.channel);
+  Pending<T, V> pending[kSources][kParts];
+  Sum scales[kSources];
   int count = 0;
-  for_each_source<kAtOnce>(
+  for_each_source<kSources>(
       job.table, spot.row, job.sources,
       [&](int i, unsigned source) {
-        pending[i] = features[source];
+        MMS_UNROLL
+        for (int p = 0; p < kParts; ++p) pending[i][p] = features[p][source];
         if (kScaled) scales[i] = __ldg(static_cast<const Sum*>(job.scales) + source);
       },
       [&](int i, int k, int) {
         Pack<Sum, V> factors;
         if (kWeighted) factors = weight[job.weight_row(k)].get();
-        const auto values = pending[i].get();
         MMS_UNROLL
-        for (int v = 0; v < V; ++v)
-          sums[v] += Sum(values[v]) * (kWeighted ? factors[v] : kScaled ? scales[i] : Sum(1));
+        for (int p = 0; p < kParts; ++p) {
+          const auto values = pending[i][p].get();
+          MMS_UNROLL
+          for (int v = 0; v < V; ++v)
+            sums[p][v] += Sum(values[v]) * (kWeighted ? factors[v] : kScaled ? scales[i] : Sum(1));
+        }
         ++count;
       });
+  Sum share = 1;
   if (!kWeighted && job.average) {
-    const Sum share = 1 / Sum(max(count, 1));
+    share /= Sum(max(count, 1));
     if (job.shares && !spot.channel) static_cast<Sum*>(job.shares)[spot.row] = share;
-    MMS_UNROLL
-    for (int v = 0; v < V; ++v) sums[v] *= share;
   }
-  Pack<T, V> result;
   MMS_UNROLL
-  for (int v = 0; v < V; ++v) result[v] = T(sums[v]);
-  store_pack(static_cast<T*>(job.out) + spot.element(), result);
+  for (int p = 0; p < kParts; ++p) {
+    Pack<T, V> result;
+    MMS_UNROLL
+    for (int v = 0; v < V; ++v) result[v] = T(sums[p][v] * share);
+    store_pack(static_cast<T*>(job.out) + spot.element() + p * part, result);
+  }
 }
 
 // A block takes one part of one offset's pairs, `slots` of them at a time, and a thread V channels.
@@ -95,10 +107,16 @@ __global__ void __launch_bounds__(kBlock) pair_products_kernel(const PairProduct
 void window_sums(const Context& context, const WindowJob& job) {
   const auto launch = [&](auto zero, auto width) {
     using T = decltype(zero);
-    const auto kernel = job.weight   ? window_sums_kernel<T, width(), true, false>
-                        : job.scales ? window_sums_kernel<T, width(), false, true>
-                                     : window_sums_kernel<T, width(), false, false>;
-    launch_rows(context, kernel, job.table.rows, width(), job);
+    constexpr int V = width(), kParts = V > 1 ? 2 : 1;
+    const int rows = job.table.rows;
+    if (job.weight)
+      return launch_rows(context, window_sums_kernel<T, V, 1, true, false>, rows, V, job);
+    const bool splits = job.channels % (4 * V) == 0;  // into whole 32-byte sectors
+    const auto whole = job.scales ? window_sums_kernel<T, V, 1, false, true>
+                                  : window_sums_kernel<T, V, 1, false, false>;
+    const auto split = job.scales ? window_sums_kernel<T, V, kParts, false, true>
+                                  : window_sums_kernel<T, V, kParts, false, false>;
+    launch_rows(context, splits ? split : whole, rows, splits ? V * kParts : V, job);
   };
   dispatch_packs(job.dtype, job.channels, {job.features, job.out, job.weight, job.bias}, launch);
 }
