@@ -136,6 +136,8 @@ def _compare(got, want, role):
 
 def check_program(face, case, device):
     """Runs one of `stored_cases` and compares every stored output and gradient."""
+    if device != "cpu" and "#torch.Tensor.numpy" in str(case["args"]):
+        pytest.skip("its inputs are numpy arrays")
     program, arrays = _Program(face, case, device), case["arrays"]
     *steps, last = case["args"]["steps"]
     for step in steps:
