@@ -1,4 +1,4 @@
-"""Runs the step programs of ../shared/ops/vectors (section 3 of SPARSE.md) against a face."""
+"""Runs the step programs of ../shared/ops/vectors against a face."""
 
 import functools
 import json
