@@ -136,6 +136,12 @@ DType Call::floating(const char* name, const Tensor& tensor) const {
   return tensor.dtype;
 }
 
+int Call::channels(const Tensor& features) const {
+  expect("features", features, floating("features", features), {kAny, kAny});
+  check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
+  return int(features.shape[1]);
+}
+
 ChannelVector Call::channel_vector(const char* name, const Tensor& tensor, int64_t channels) const {
   if (tensor) expect(name, tensor, floating(name, tensor), {channels});
   return {tensor.data, tensor.dtype};

@@ -47,6 +47,8 @@ class Call {
   void expect_strided(const char* name, const Tensor& tensor, DType dtype) const;
   // The type of `tensor`, if it is a floating type that this device has kernels for.
   DType floating(const char* name, const Tensor& tensor) const;
+  // C, if `features` is a contiguous floating (N, C) matrix.
+  int channels(const Tensor& features) const;
   ChannelVector channel_vector(const char* name, const Tensor& tensor, int64_t channels) const;
   // The first axis of `tensor`, with an optional (1,) int32 count of the rows in use.
   Rows rows(const Tensor& tensor, const Tensor& count = {}) const;

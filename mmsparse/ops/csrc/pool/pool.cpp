@@ -3,21 +3,12 @@
 #include "common/call.h"
 
 namespace mmsparse {
-namespace {
-
-int read_channels(const Call& call, const Tensor& features) {
-  call.expect("features", features, call.floating("features", features), {kAny, kAny});
-  call.check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
-  return int(features.shape[1]);
-}
-
-}  // namespace
 
 void max_pool(const Tensor& features, const Tensor& table, const Tensor& out,
               const Tensor& winners) {
   Call call("sparse_max_pool", features);
   const MaxPoolJob job{features.dtype,
-                       read_channels(call, features),
+                       call.channels(features),
                        call.rows(features).capacity,
                        read_table(call, "table", table),
                        features.data,
@@ -32,7 +23,7 @@ void max_pool_backward(const Tensor& features, const Tensor& out, const Tensor& 
                        const Tensor& grad, const Tensor& transposed, const Tensor& grad_features) {
   Call call("sparse_max_pool backward", grad);
   const MaxPoolGradJob job{grad.dtype,
-                           read_channels(call, grad),
+                           call.channels(grad),
                            call.rows(grad).capacity,
                            read_table(call, "transposed", transposed),
                            winners ? nullptr : features.data,

@@ -5,16 +5,10 @@
 namespace mmsparse {
 namespace {
 
-int read_channels(const Call& call, const Tensor& features) {
-  call.expect("features", features, call.floating("features", features), {kAny, kAny});
-  call.check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
-  return int(features.shape[1]);
-}
-
 WindowJob read_window(const Call& call, const Tensor& features, const Tensor& table,
                       const Tensor& out) {
   const WindowJob job{features.dtype,
-                      read_channels(call, features),
+                      call.channels(features),
                       call.rows(features).capacity,
                       read_table(call, "table", table),
                       features.data,
@@ -48,7 +42,7 @@ void channelwise_conv(const Tensor& features, const Tensor& table, const Tensor&
 void pair_products(const Tensor& sources, const Tensor& rows, const Tensor& pairs,
                    const Tensor& starts, const Tensor& partials) {
   Call call("sparse_channelwise_conv backward", sources);
-  const int channels = read_channels(call, sources);
+  const int channels = call.channels(sources);
   call.expect("rows", rows, sources.dtype, {kAny, channels});
   call.expect("partials", partials, accumulator_of(sources.dtype), {kAny, kAny, channels});
   const int64_t parts = partials.shape[0], volume = partials.shape[1];
