@@ -16,7 +16,7 @@ from mmsparse.sparse import CoordSet, KernelSpec
 
 from .scans import cubic_grid
 from .setting import Setting
-from .timing import Row, gpu_ms
+from .timing import Row, copy_bytes_a_ms, gpu_ms
 
 SCANS = 10
 
@@ -75,8 +75,7 @@ def _measure(case: Case, bytes_a_ms: float) -> Row:
 
 def bandwidth(setting: Setting) -> Iterator[Row]:
     """The GPU's own time with maps and segments already built, and the bytes that must move."""
-    large = torch.randn(1 << 27, device="cuda")
-    bytes_a_ms = 2 * large.nbytes / gpu_ms(lambda _: large + 1)
+    bytes_a_ms = copy_bytes_a_ms()
     yield {"case": "copy", "GB/s": bytes_a_ms / 1e6}
     sites = CoordSet(*setting.scans.batch(cubic_grid(0.05), SCANS, 0, "cuda"))
     for dtype, channels in itertools.product(("float16", "float32"), (64, 256)):

@@ -15,7 +15,7 @@ from mmsparse.sparse import CoordSet, KernelSpec
 
 from .scans import Batch, cubic_grid
 from .setting import Setting
-from .timing import Row, Step, gpu_ms, kernel_ms, require_close, wall_ms
+from .timing import Row, Step, copy_bytes_a_ms, gpu_ms, kernel_ms, require_close, wall_ms
 
 VOXEL_OF_CHANNELS = {32: 0.05, 64: 0.1, 128: 0.2, 256: 0.2}
 SUBMANIFOLD = KernelSpec.make("submanifold", 3, 3)
@@ -114,8 +114,7 @@ def kernel_limits(setting: Setting) -> Iterator[Row]:
     moved once at the rate of a large copy, whichever takes longer."""
     square = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
     flops_a_ms = 2 * 8192**3 / gpu_ms(lambda _: square @ square)
-    large = torch.randn(1 << 27, device="cuda")
-    bytes_a_ms = 2 * large.nbytes / gpu_ms(lambda _: large + 1)
+    bytes_a_ms = copy_bytes_a_ms()
     yield {"case": "torch.mm, float16", "TFLOP/s": flops_a_ms / 1e9}
     yield {"case": "copy", "GB/s": bytes_a_ms / 1e6}
 

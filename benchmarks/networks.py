@@ -93,7 +93,9 @@ def _compare(setting: Setting, name: str, device: str, training: bool, check: bo
             )
     repeats = setting.repeats if device == "cuda" else max(3, setting.repeats // 10)
     row.update({f"{key} ms": ms for key, ms in wall_ms(steps, device, repeats).items()})
-    for key in ("mmsparse", "spconv")[: 1 + ("spconv" in steps)] if device == "cuda" else ():
+    if device != "cuda":
+        return row
+    for key in ("mmsparse", "spconv") if "spconv" in steps else ("mmsparse",):
         row[f"{key} GPU ms"] = gpu_ms(steps[key], 4)
         if training:
             row[f"{key} MiB"] = peak_mib(steps[key])

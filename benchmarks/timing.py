@@ -59,6 +59,12 @@ def gpu_ms(step: Step, repeats: int = 8) -> float:
     return sum(kernel_ms(step, repeats).values())
 
 
+def copy_bytes_a_ms() -> float:
+    """The GPU's rate on a large copy, counting bytes read and bytes written."""
+    large = torch.randn(1 << 27, device="cuda")
+    return 2 * large.nbytes / gpu_ms(lambda _: large + 1)
+
+
 def peak_mib(step: Step, repeats: int = 4) -> float:
     """The most GPU memory that a step adds to what is held between steps."""
     torch.cuda.reset_peak_memory_stats()

@@ -144,9 +144,7 @@ class Trainer:
     def close(self) -> None:
         """Stops the workers and frees the CUDA graph. Another step would start them again."""
         self._batches = None
-        while self._in_flight:
-            self._in_flight[0][0].synchronize()
-            self._in_flight.popleft()
+        self._release(keep=0)
         self._graphed = None
 
     def _position(self) -> int:
@@ -185,6 +183,9 @@ class Trainer:
         done = torch.cuda.Event()
         done.record()
         self._in_flight.append((done, inputs))
-        if len(self._in_flight) > STEPS_IN_FLIGHT:
+        self._release(keep=STEPS_IN_FLIGHT)
+
+    def _release(self, keep: int) -> None:
+        while len(self._in_flight) > keep:
             self._in_flight[0][0].synchronize()
             self._in_flight.popleft()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .autograd import first_order
+from .conv import bias_gradient
 from .ext_loader import ext
 from .kernel_map import KernelMap
 from .precision import accumulator, autocast_dtype, needs_widening
@@ -47,9 +48,7 @@ class _ChannelwiseConv(torch.autograd.Function):
         if needed[1]:
             grad_weight = _weight_grad(features, grad, kernel_map)
         if needed[2]:
-            if (count := kernel_map.output_count) is not None:
-                grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
-            grad_bias = grad.sum(0, dtype=weight.dtype)
+            grad_bias = bias_gradient(grad, kernel_map.output_count)
         return grad_features, grad_weight, grad_bias, None
 
 

@@ -10,7 +10,7 @@ from .autograd import direct_apply, first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
 from .norm import Norm, batch_norm_act, norm_backward, norm_forward
-from .precision import autocast_dtype, needs_widening, uses_tf32, widened
+from .precision import accumulator, autocast_dtype, needs_widening, uses_tf32, widened
 
 _PLAIN, _TRANSPOSED, _MIRRORED = range(3)  # WeightUse in conv.h
 _NO_NORM = Norm()
@@ -60,6 +60,13 @@ def conv_gradients(
     return grad_features, grad_weight
 
 
+def bias_gradient(grad: Tensor, count: Tensor | None) -> Tensor:
+    """(C,): the sum of `grad` (M, C) over the `count` rows in use, or over all of them."""
+    if count is not None:
+        grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
+    return grad.sum(0, dtype=accumulator(grad.dtype))
+
+
 class _SparseConv(torch.autograd.Function):
     """One node for the convolution and its norm, since a node costs as much as a small kernel."""
 
@@ -106,9 +113,7 @@ class _SparseConv(torch.autograd.Function):
         if offsets_first and grad_weight is not None:
             grad_weight = grad_weight.permute(1, 2, 0)
         if needed[2]:
-            if count is not None:
-                grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
-            grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+            grad_bias = bias_gradient(grad, count)
         grads = grad_features, grad_weight, grad_bias, grad_scale, grad_shift
         return *grads, grad_residual if needed[5] else None, None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .arguments import integers, reals
 from .autograd import first_order
 from .ext_loader import ext
-from .precision import needs_widening
+from .precision import accumulator, needs_widening
 from .segment import Segments, check_rows
 
 
@@ -64,7 +64,7 @@ def _weighted(x: Tensor, rows: Tensor, weights: Tensor, count: int, scatter: boo
     if needs_widening(x):
         return _weighted(x.float(), rows, weights, count, scatter).to(x.dtype)
     rows = integers("rows", rows, (x.shape[0] if scatter else "Q", "K"))
-    wide = torch.float64 if x.dtype is torch.float64 else torch.float32
+    wide = accumulator(x.dtype)
     weights = reals("weights", weights, tuple(rows.shape)).to(wide)
     return _Weighted.apply(x, Segments(rows.view(-1), count), weights, scatter)
 

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
-from .precision import needs_widening, widened
+from .precision import accumulator, needs_widening, widened
 
 _SUMS, _APPLY = 1, 2  # Stage in norm.h
 
@@ -67,7 +67,7 @@ def norm_forward(
     """The result, and the (4, C) statistics that `norm_backward` takes."""
     rows, channels = x.shape
     out = torch.empty_like(x)
-    wide = torch.float64 if x.dtype is torch.float64 else torch.float32
+    wide = accumulator(x.dtype)
     statistics = x.new_empty(4, channels, dtype=wide)
     weight, bias, mean, variance, eps, training, momentum, batches, group = norm
     if group is not None and training:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .arguments import integers
 from .autograd import first_order
 from .ext_loader import ext
-from .precision import needs_widening, widened
+from .precision import accumulator, needs_widening, widened
 
 _MAX_SEGMENTS = 2**30 - 3
 
@@ -166,7 +166,7 @@ class _InstanceNorm(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         out = torch.empty_like(x)
-        wide = torch.float64 if x.dtype is torch.float64 else torch.float32
+        wide = accumulator(x.dtype)
         statistics = x.new_empty(2, segments.count, x.shape[1], dtype=wide)
         ext.instance_norm(*segments._grouped(), x, weight, bias, eps, out, statistics)
         ctx.save_for_backward(x, weight, statistics)
