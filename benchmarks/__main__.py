@@ -13,7 +13,7 @@ import torch
 
 from mmsparse.ops.ext_loader import ext
 
-from . import bandwidth, faces, jobs, layers, networks, report
+from . import attention, bandwidth, faces, grouping, jobs, layers, networks, report, search, spline
 from .scans import Scans
 from .setting import Setting
 
@@ -28,11 +28,19 @@ GPU_SUITES = {
     "scaling": networks.scaling,
     "training-loop": jobs.training,
     "latency": jobs.latency,
+    **attention.GPU_SUITES,
+    **grouping.GPU_SUITES,
+    **search.GPU_SUITES,
+    **spline.GPU_SUITES,
 }
 SUITES = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,
     "cpu-layers": layers.cpu_layers,
     "first-call": layers.first_call,
+    **attention.CPU_SUITES,
+    **grouping.CPU_SUITES,
+    **search.CPU_SUITES,
+    **spline.CPU_SUITES,
 }
 
 

@@ -20,3 +20,11 @@ __all__ = [
     "VoxelDetector",
     "VoxelSegmentor",
 ]
+
+# isort: off
+from ._exports_pointmodels import *  # noqa: E402, F403
+from ._exports_pointmodels import __all__ as _pointmodels  # noqa: E402
+from ._exports_zoo import *  # noqa: E402, F403
+from ._exports_zoo import __all__ as _zoo  # noqa: E402
+
+__all__ += _pointmodels + _zoo

@@ -2,16 +2,20 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "attention/attention.h"
 #include "boxes/boxes.h"
 #include "common/call.h"
 #include "common/dlpack.h"
 #include "conv/conv.h"
 #include "coords/coords.h"
 #include "dense/dense.h"
+#include "grouping/grouping.h"
 #include "maps/maps.h"
 #include "norm/norm.h"
 #include "pool/pool.h"
+#include "search/search.h"
 #include "segment/segment.h"
+#include "spline/spline.h"
 #include "voxels/voxels.h"
 #include "window/window.h"
 
@@ -133,14 +137,18 @@ PYBIND11_MODULE(_ext, module) {
   module.def("cuda_archs", &cuda_archs);
   module.def("select_kernels", &select_kernels);
   module.def("selected_kernels", &selected_kernels);
+  bind_attention(module);
   bind_boxes(module);
   bind_conv(module);
   bind_coords(module);
   bind_dense(module);
+  bind_grouping(module);
   bind_maps(module);
   bind_norm(module);
   bind_pool(module);
+  bind_search(module);
   bind_segment(module);
+  bind_spline(module);
   bind_voxels(module);
   bind_window(module);
 }

@@ -1,0 +1,2 @@
+GPU_SUITES: dict = {}
+CPU_SUITES: dict = {}

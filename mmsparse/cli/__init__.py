@@ -1,0 +1,1 @@
+"""The subcommands of `mmsparse`. Each module has `main(argv) -> int`."""
