@@ -1,24 +1,43 @@
 """The `mmsparse` command."""
 
 import argparse
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 
 from . import __version__
-from .compat.launch import run
+from .cli import run_command
 
-# Each takes the arguments after its name, and returns the exit status.
-_COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {"run": run}
+# Each but `run` is a module of `cli`, imported only when it is asked for.
+_COMMANDS = {
+    "init": "inspect a folder of labelled clouds, and write a config for it",
+    "train": "train the model of a config",
+    "test": "score a checkpoint",
+    "predict": "find boxes or point labels in clouds",
+    "show": "draw a cloud with its boxes or labels",
+    "convert": "turn a checkpoint of mmdetection3d into one of ours",
+    "ops": "list the registered ops and layers",
+    "doctor": "check the installation",
+    "run": "run a script that imports spconv, MinkowskiEngine or pointops on mmsparse",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser("mmsparse")
+    parser = argparse.ArgumentParser(
+        "mmsparse", epilog="Each command has --help. Add --debug for the traceback of an error."
+    )
     parser.add_argument("--version", action="version", version=f"mmsparse {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        commands.add_parser(name, help=command.__doc__)
-    return _COMMANDS[parser.parse_args(argv[:1]).command](argv[1:])
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1] or ["--help"]).command
+    if name == "run":
+        return import_module("mmsparse.compat.launch").run(argv[1:])
+    # Idle threads that spin slow training many times over on cores that anything else wants.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    return run_command(name, argv[1:])
 
 
 if __name__ == "__main__":

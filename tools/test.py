@@ -1,11 +1,11 @@
-"""Scores a checkpoint. See docs/training.md."""
+"""`mmsparse test`, from a checkout that is not installed. See docs/training.md."""
 
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a checkout, uninstalled
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from mmsparse.engine.cli import run_test
+from mmsparse.__main__ import main
 
 if __name__ == "__main__":
-    sys.exit(run_test())
+    sys.exit(main(["test", *sys.argv[1:]]))

@@ -1,14 +1,11 @@
-"""Trains the model of a config, evaluates it and saves checkpoints. See docs/training.md."""
+"""`mmsparse train`, from a checkout that is not installed. See docs/training.md."""
 
-import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a checkout, uninstalled
-# Idle threads that spin slow training many times over on cores that anything else wants.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from mmsparse.engine.cli import run_train
+from mmsparse.__main__ import main
 
 if __name__ == "__main__":
-    sys.exit(run_train())
+    sys.exit(main(["train", *sys.argv[1:]]))

@@ -44,6 +44,8 @@ class RunConfig:
     checkpoint_interval: int = 2000
     keep_checkpoints: int = 3
     val_interval: int = 10000
+    vis_backends: list[Section] | None = None
+    visualizer: Section | None = None
 
     def __post_init__(self) -> None:
         for name in _SETTINGS:
@@ -119,6 +121,15 @@ def load_config(
     return RunConfig(source, frozenset(overrides), **settings)
 
 
+def load_stored_config(
+    checkpoint: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> RunConfig:
+    """The config in a checkpoint's contents. It is data: nothing that it names is imported."""
+    stored = _data(checkpoint["config"])
+    schema.check_registered(tree.resolve(stored, stored), "")
+    return load_config(stored, overrides)
+
+
 def _hint(name: str, choices: set[str], source: dict[str, Any]) -> str:
     deeper = [key for key, _ in tree.walk(source, "") if key.endswith(f".{name}")]
     return f"; did you mean {deeper[0]}?" if deeper else tree.hint(name, choices)
@@ -168,5 +179,6 @@ def _without(value: Any, names: set[str]) -> Any:
     if isinstance(value, dict):
         return {k: _without(v, names) for k, v in value.items() if k.casefold() not in names}
     if isinstance(value, list):
-        return [_without(item, names) for item in value if str(item).casefold() not in names]
+        gone = [item for item in value if isinstance(item, str) and item.casefold() in names]
+        return [_without(item, names) for item in value if item not in gone]
     return value

@@ -29,10 +29,33 @@ def check_section(name: str, section: Any) -> None:
         raise ValueError(f"{name} must be a dict with a type, not {section!r}")
     own, inner = SECTIONS[name]
     for key, node in tree.walk(section, name):
-        if isinstance(node, dict) and "type" in node and not key.endswith("_cfg"):
+        if node is section or (_is_part(node) and not key.endswith("_cfg")):
             constructor = _find(own if node is section else inner, node["type"], key)
             arguments = {name: value for name, value in node.items() if name != "type"}
             check_arguments(constructor, arguments, f"{key}.")
+
+
+def check_registered(value: Any, top_key: str) -> None:
+    """Refuses what mmengine would take for something to import and call, such as `os.system`."""
+    for key, node in tree.walk(value, top_key):
+        if isinstance(node, dict) and "_scope_" in node:
+            raise ValueError(f"{key}: a config in a checkpoint may not set _scope_")
+        if not _is_part(node):
+            continue
+        name = node["type"].removeprefix("mmsparse.")
+        registries = () if key.endswith("_cfg") else SECTIONS.get(key.partition(".")[0], ())
+        for registry in registries:
+            registry.import_from_location()
+        if "." in name or (registries and all(name not in r.module_dict for r in registries)):
+            raise ValueError(
+                f"{key}: the checkpoint names the type {name!r}, which is not registered with "
+                "mmsparse; if it is your own, give the config file too"
+            )
+
+
+def _is_part(node: Any) -> bool:
+    """Tells `dict(type="Name")` from a table by class, one of which is called type."""
+    return isinstance(node, dict) and isinstance(node.get("type"), str)
 
 
 def _find(registry: Registry, name: Any, key: str) -> Callable[..., Any]:

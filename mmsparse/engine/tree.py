@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
+_ESCAPED = re.compile(r"\$+\$\{\w+\}")  # "$${name}" is the text "${name}"
 
 
 def plain(value: Any, key: str) -> Any:
@@ -56,7 +57,18 @@ def resolve(value: Any, top: dict[str, Any], chain: tuple[str, ...] = ()) -> Any
         return {key: resolve(item, top, chain) for key, item in value.items()}
     if isinstance(value, list):
         return [resolve(item, top, chain) for item in value if item is not None]
-    return value
+    return value[1:] if isinstance(value, str) and _ESCAPED.fullmatch(value) else value
+
+
+def escape(text: str) -> str:
+    """The value that resolves to `text`."""
+    return f"${text}" if _REFERENCE.fullmatch(text) or _ESCAPED.fullmatch(text) else text
+
+
+def quote(text: str) -> str:
+    """A Python literal of `text`, with no double brace for mmengine to substitute."""
+    literal = repr(text).replace("{{", r"\x7b\x7b")
+    return literal if '"' in text or literal[0] == '"' else f'"{literal[1:-1]}"'
 
 
 def differences(a: Any, b: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
