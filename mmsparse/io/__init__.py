@@ -1,5 +1,25 @@
-"""Readers of the files that datasets are made of. Every error names its file."""
+"""Clouds, boxes and labels in files. Every error names its file."""
 
+from mmsparse.io.box_json import read_class_names
+from mmsparse.io.boxes import BOX_SUFFIXES, Boxes, read_boxes, write_boxes
+from mmsparse.io.cloud import LABEL_FIELDS, PointCloud
+from mmsparse.io.point_labels import POINT_LABEL_SUFFIXES, read_point_labels
+from mmsparse.io.points import POINT_SUFFIXES, labelled_suffix, read_points, write_point_labels
 from mmsparse.io.scans import read_scan
 
-__all__ = ["read_scan"]
+__all__ = [
+    "BOX_SUFFIXES",
+    "LABEL_FIELDS",
+    "POINT_LABEL_SUFFIXES",
+    "POINT_SUFFIXES",
+    "Boxes",
+    "PointCloud",
+    "labelled_suffix",
+    "read_boxes",
+    "read_class_names",
+    "read_point_labels",
+    "read_points",
+    "read_scan",
+    "write_boxes",
+    "write_point_labels",
+]

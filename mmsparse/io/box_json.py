@@ -1,0 +1,209 @@
+"""Boxes in JSON: labelCloud's, SUSTechPOINTS' and our own."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmsparse.io.cloud import AXES, check_file
+from mmsparse.io.text import MAX_TEXT_BYTES
+from mmsparse.utils.files import StrPath
+
+FORMAT, VERSION = "mmsparse-boxes", 1
+LABELCLOUD_CLASSES = "_classes.json"
+
+
+class BoxRow(NamedTuple):
+    where: str  # the file, and the place in it
+    name: str
+    box: Sequence[float]
+    score: float | None
+    velocity: Sequence[float] | None = None
+
+
+def load_json(path: Path) -> Any:
+    """None for a file of white space."""
+    check_file(path, MAX_TEXT_BYTES)
+    data = path.read_bytes()
+    try:
+        return json.loads(data) if data.strip() else None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}, line {error.lineno}: truncated, or not JSON: {error.msg}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: damaged, or not JSON: {error}") from None
+
+
+def read(path: Path) -> list[BoxRow]:
+    document = load_json(path)
+    top = _lowered(document) if isinstance(document, dict) else {}
+    parse: Callable[[Any], tuple[Any, list[float]]]
+    if top.get("format") == FORMAT:
+        if top.get("version") != VERSION:
+            raise ValueError(
+                f"{path}: has version {top.get('version')!r} of {FORMAT}, and this mmsparse reads "
+                f"version {VERSION}"
+            )
+        objects, parse = top.get("boxes"), _ours
+    elif "objects" in top:
+        objects, parse = top["objects"], _labelcloud
+    else:
+        objects, parse = top.get("objs", [] if document is None else document), _sustech
+    if not isinstance(objects, list):
+        raise ValueError(f"{path}: not boxes as labelCloud, SUSTechPOINTS or mmsparse write them")
+    in_degrees = parse is _labelcloud and _in_degrees(path, objects)
+
+    rows: list[BoxRow] = []
+    for number, item in enumerate(objects, 1):
+        where = f"{path}, object {number}"
+        try:
+            name, box = parse(item)
+            if isinstance(name, bool) or not isinstance(name, str | int):
+                raise ValueError(f"its class is {name!r:.40}, not a name")
+            score = _lowered(item).get("score")
+            if in_degrees and "vertices" not in _lowered(item):
+                box[6] = math.radians(box[6])
+            velocity = _lowered(item).get("velocity") if parse is _ours else None
+            score = None if score is None else _number(score)
+            velocity = None if velocity is None else _numbers(velocity, 2)
+            rows.append(BoxRow(where, str(name), box, score, velocity))
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{where}: {error}") from None
+    return rows
+
+
+def dumps(rows: Sequence[BoxRow]) -> str:
+    """Our own format, a box a line."""
+    items = (
+        {key: value for key, value in row._asdict().items() if key != "where" and value is not None}
+        for row in rows
+    )
+    body = ",".join(f"\n  {json.dumps(item)}" for item in items)
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "boxes": [{body}\n]}}\n'
+
+
+def read_class_names(label_file: StrPath) -> dict[int, str]:
+    """The names of class ids, from labelCloud's `_classes.json` near a label file, if any."""
+    path, settings = labelcloud_settings(Path(label_file))
+    try:
+        classes = settings.get("classes", [])
+        return {int(_number(_get(item, "id"))): str(_get(item, "name")) for item in classes}
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{path}: not labelCloud's list of classes: {error}") from None
+
+
+def labelcloud_settings(label_file: Path) -> tuple[Path | None, dict[str, Any]]:
+    """It stands among the box files, and above the folder of point labels."""
+    for folder in label_file.absolute().parents[:2]:
+        if (path := folder / LABELCLOUD_CLASSES).is_file():
+            settings = load_json(path)
+            return path, _lowered(settings) if isinstance(settings, dict) else {}
+    return None, {}
+
+
+def _lowered(item: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in item.items()}
+
+
+def _get(item: Any, key: str) -> Any:
+    if not isinstance(item, dict) or key not in (item := _lowered(item)):
+        raise ValueError(f"it has no {key!r}")
+    return item[key]
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise ValueError(f"{value!r:.40} is not a number")
+    return float(value)
+
+
+def _numbers(values: Any, count: int) -> list[float]:
+    if not isinstance(values, list) or len(values) != count:
+        raise ValueError(f"{values!r:.60} is not {count} numbers")
+    return list(map(_number, values))
+
+
+def _pick(item: Any, key: str, parts: Iterable[str] = AXES) -> list[float]:
+    return [_number(_get(_get(item, key), part)) for part in parts]
+
+
+def _from_centre(centre: Sequence[float], size: Sequence[float], yaw: float) -> list[float]:
+    return [centre[0], centre[1], centre[2] - size[2] / 2, *size, yaw]
+
+
+def _ours(item: Any) -> tuple[Any, list[float]]:
+    return _get(item, "name"), _numbers(_get(item, "box"), 7)
+
+
+def _sustech(item: Any) -> tuple[Any, list[float]]:
+    psr = _get(item, "psr")
+    box = _from_centre(_pick(psr, "position"), _pick(psr, "scale"), *_pick(psr, "rotation", "z"))
+    return _get(item, "obj_type"), box
+
+
+def _labelcloud(item: Any) -> tuple[Any, list[float]]:
+    name = _get(item, "name")
+    if "vertices" not in _lowered(item):
+        size = _pick(item, "dimensions", ("length", "width", "height"))
+        return name, _from_centre(_pick(item, "centroid"), size, *_pick(item, "rotations", "z"))
+    vertices = _get(item, "vertices")
+    if not isinstance(vertices, list) or len(vertices) != 8:
+        raise ValueError("it must have eight vertices")
+    corners = np.array([_numbers(vertex, 3) for vertex in vertices])
+    with np.errstate(all="ignore"):
+        edges = corners[[3, 1, 4]] - corners[0]  # along the length, the width and the height
+        size = np.linalg.norm(edges, axis=1)
+        steps = np.array([[0, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]])
+        expected = corners[0] + np.vstack([steps, np.add(steps, [0, 0, 1])]) @ edges
+        skew = np.abs(np.triu(edges @ edges.T / np.outer(size, size), 1)).max()
+        if not (np.abs(expected - corners).max() <= 0.05 * size.max() and skew < 0.1):
+            raise ValueError("its vertices are not those of a box, in labelCloud's order")
+    return name, _from_centre(corners.mean(0), size, math.atan2(edges[0, 1], edges[0, 0]))
+
+
+def _angles(objects: Any) -> list[float]:
+    """Those of labelCloud's objects. Whatever is wrong with one is reported when it is read."""
+    angles = []
+    for item in objects if isinstance(objects, list) else ():
+        try:
+            angles += _pick(item, "rotations", "z")
+        except (ValueError, OverflowError):
+            continue
+    return angles
+
+
+def _unit_shown_by(angles: list[float]) -> bool | None:
+    """centroid_abs has degrees from 0 to 360, and centroid_rel radians from -pi to pi."""
+    if any(abs(angle) > math.pi + 0.01 for angle in angles):
+        return True
+    return False if any(angle < 0 for angle in angles) else None
+
+
+def _in_degrees(path: Path, objects: list[Any]) -> bool:
+    """The two centroid formats differ only in this, and their files do not say which they are."""
+    angles = _angles(objects)
+    if not any(angles) or any(abs(angle) > 2 * math.pi + 0.01 for angle in angles):
+        return True
+    stated = labelcloud_settings(path)[1].get("format")
+    if stated in ("centroid_abs", "centroid_rel"):
+        return stated == "centroid_abs"
+    if (shown := _unit_shown_by(angles)) is not None:
+        return shown
+    for other in islice(path.parent.glob("*.json"), 100):
+        try:
+            if (shown := _unit_shown_by(_angles(_get(load_json(other), "objects")))) is not None:
+                return shown
+        except (ValueError, OSError):
+            continue
+    warnings.warn(
+        f"{path.parent}: taking labelCloud's angles as radians; if they are degrees, put a "
+        f'{LABELCLOUD_CLASSES} with {{"format": "centroid_abs"}} there',
+        stacklevel=2,
+    )
+    return False

@@ -1,0 +1,87 @@
+"""Files of 3D boxes. A box is (x, y, z bottom, dx, dy, dz, yaw), in the frame of its cloud."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmsparse.io import box_json, box_text
+from mmsparse.io.box_json import BoxRow
+from mmsparse.io.cloud import MAX_COORDINATE
+from mmsparse.utils.files import StrPath, atomic_write
+
+BOX_SUFFIXES = (".json", ".txt", ".csv", ".tsv")
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    boxes: np.ndarray  # (G, 7) float64
+    names: Sequence[str]  # the class of each; kept as a list
+    scores: np.ndarray | None = None  # (G,) float64
+    velocities: np.ndarray | None = None  # (G, 2) float64, along x and y
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", [str(name) for name in self.names])
+        count = len(self.names)
+        for key, shape in (("boxes", (count, 7)), ("scores", (count,)), ("velocities", (count, 2))):
+            if key == "boxes" or getattr(self, key) is not None:
+                values = np.asarray(getattr(self, key), np.float64)
+                if values.shape != shape and (count or values.size):
+                    raise ValueError(f"{key} must be {shape} for {count} names, not {values.shape}")
+                object.__setattr__(self, key, values.reshape(shape))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def read_boxes(path: StrPath) -> Boxes:
+    """Reads text lines, KITTI's objects, or the JSON of labelCloud, SUSTechPOINTS or mmsparse."""
+    path = Path(path)
+    if path.suffix.lower() not in BOX_SUFFIXES:
+        raise ValueError(f"{path}: boxes are read from {' '.join(BOX_SUFFIXES)}")
+    rows = (box_json if path.suffix.lower() == ".json" else box_text).read(path)
+    for row in rows:
+        _check(row)
+    boxes = np.array([row.box for row in rows], np.float64).reshape(-1, 7)
+    outside = np.abs(boxes[:, 6]) > np.pi
+    boxes[outside, 6] = (boxes[outside, 6] + np.pi) % (2 * np.pi) - np.pi
+    scores = _filled([row.score for row in rows], 1.0)  # a box that someone drew is certain
+    velocities = _filled([row.velocity for row in rows], (0.0, 0.0))
+    return Boxes(boxes, [row.name.strip() for row in rows], scores, velocities)
+
+
+def write_boxes(path: StrPath, boxes: Boxes) -> None:
+    """Writes our JSON to a `.json` file, or KITTI's lines to a `.txt` file."""
+    kind = {".json": box_json, ".txt": box_text}.get(Path(path).suffix.lower())
+    if kind is None:
+        raise ValueError(f"{path}: boxes are written to .json or .txt")
+    columns = (
+        [None] * len(boxes) if values is None else values.tolist()
+        for values in (boxes.boxes, boxes.scores, boxes.velocities)
+    )
+    places = (f"{path}, box {index + 1}" for index in range(len(boxes)))
+    rows = list(map(BoxRow._make, zip(places, boxes.names, *columns, strict=True)))
+    for row in rows:
+        _check(row)
+    with atomic_write(path) as file:
+        file.write(kind.dumps(rows).encode())
+
+
+def _filled(values: list[Any], default: Any) -> np.ndarray | None:
+    if all(value is None for value in values):
+        return None
+    return np.array([default if value is None else value for value in values])
+
+
+def _check(row: BoxRow) -> None:
+    numbers = (*row.box, row.score or 0, *(row.velocity or ()))
+    if not all(abs(value) <= MAX_COORDINATE for value in numbers):  # false for NaN
+        raise ValueError(f"{row.where}: a number is not finite, or beyond {MAX_COORDINATE:g}")
+    if min(row.box[3:6]) <= 0:
+        raise ValueError(f"{row.where}: length, width and height must be positive")
+    if not row.name.strip():
+        raise ValueError(f"{row.where}: has no class")
+    if any("\ud800" <= character <= "\udfff" or character == "\0" for character in row.name):
+        raise ValueError(f"{row.where}: its class is not UTF-8 text")
