@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class Model(nn.Module, ABC):
             of the inputs whose length varies, the value that marks a spare row.
     """
 
-    padding: ClassVar[Mapping[str, float] | None] = None
+    padding: Mapping[str, float] | None = None
 
     def __init__(self, classes: Sequence[str], in_channels: int) -> None:
         super().__init__()

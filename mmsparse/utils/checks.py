@@ -28,6 +28,14 @@ def check_interval(name: str, value: Any) -> tuple[float, float]:
     return low, high
 
 
+def check_block_size(name: str, value: Any) -> tuple[float, ...]:
+    """A column's extent in x and y, from one number or two."""
+    sizes = check_numbers(name, [value, value] if np.ndim(value) == 0 else value, 2)
+    if min(sizes) <= 0:
+        raise ValueError(f"{name} must be positive, not {value!r}")
+    return sizes
+
+
 def check_point_range(value: Any) -> tuple[float, ...]:
     bounds = check_numbers("point_range", value, 6)
     if any(low >= high for low, high in zip(bounds[:3], bounds[3:], strict=True)):

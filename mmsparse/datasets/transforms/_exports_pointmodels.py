@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mmsparse.datasets.transforms.points import DropColor, JitterPoints, RandomBlock
+
+__all__ = ["DropColor", "JitterPoints", "RandomBlock"]
