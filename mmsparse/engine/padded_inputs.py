@@ -48,14 +48,14 @@ class PaddedInputs:
         at_least: The `capacities` of buffers that proved too small.
 
     Attributes:
-        value: The same structure on the buffers. Fields of other types are None.
+        value: The same structure on the buffers. Integers are kept, and other fields are None.
     """
 
     def __init__(
         self, inputs: Any, padding: Mapping[str, float], at_least: Sequence[int] = ()
     ) -> None:
         self._padding = padding
-        leaves, exact_sets = self._flatten(inputs)
+        leaves, exact_sets, self._integers = self._flatten(inputs)
         self.capacities = [
             len(tensor) if fill is None else (int(len(tensor) * HEADROOM) // 256 + 1) * 256
             for tensor, fill in leaves
@@ -71,9 +71,10 @@ class PaddedInputs:
         self._sets: list[_PaddedSites] = []
         self.value = self._mirror(inputs, iter(self._buffers))
 
-    def _flatten(self, inputs: Any) -> tuple[list[Leaf], list[CoordSet]]:
+    def _flatten(self, inputs: Any) -> tuple[list[Leaf], list[CoordSet], list[int]]:
         leaves: list[Leaf] = []
         sets: list[CoordSet] = []
+        integers: list[int] = []
         pending = [("", inputs)]
         while pending:
             name, value = pending.pop()
@@ -87,7 +88,9 @@ class PaddedInputs:
                     leaves += [(found.table, _COUNTED) for found, _ in sites._maps.values()]
             elif hasattr(value, "_fields"):
                 pending += reversed(value._asdict().items())
-        return leaves, sets
+            elif isinstance(value, int):
+                integers.append(value)
+        return leaves, sets, integers
 
     def _mirror(self, value: Any, buffers: Iterator[Tensor]) -> Any:
         if isinstance(value, Tensor):
@@ -96,7 +99,7 @@ class PaddedInputs:
             return SparseTensor(next(buffers), self._mirror_sites(value.sites, buffers))
         if hasattr(value, "_fields"):
             return type(value)(*[self._mirror(field, buffers) for field in value])
-        return None
+        return value if isinstance(value, int) else None
 
     def _mirror_sites(self, exact: CoordSet, buffers: Iterator[Tensor]) -> _PaddedSites:
         sites = _PaddedSites(next(buffers), exact.spatial_shape, exact.batch_size, check=False)
@@ -119,8 +122,10 @@ class PaddedInputs:
 
     def load(self, inputs: Any) -> bool:
         """Copies `inputs` in, without a sync. False, with nothing copied, if they do not fit."""
-        leaves, sets = self._flatten(inputs)
-        if len(leaves) != len(self._buffers) or len(sets) != len(self._sets):
+        leaves, sets, integers = self._flatten(inputs)
+        if (len(leaves), len(sets)) != (len(self._buffers), len(self._sets)):
+            return False
+        if integers != self._integers:
             return False
         for exact, padded in zip(sets, self._sets, strict=True):
             same_grid = not padded.grid_matters or exact._grid == padded._grid
@@ -141,7 +146,7 @@ class PaddedInputs:
                 buffer.fill_(fill)
         for targets, sources in by_type.values():
             torch._foreach_copy_(targets, sources)
-        counts = [len(sites) for sites in sets]
-        pinned = torch.tensor(counts, dtype=torch.int32, pin_memory=self._counts.is_cuda)
-        self._counts.copy_(pinned, non_blocking=True)
+        if counts := [len(sites) for sites in sets]:
+            pinned = torch.tensor(counts, dtype=torch.int32, pin_memory=self._counts.is_cuda)
+            self._counts.copy_(pinned, non_blocking=True)
         return True

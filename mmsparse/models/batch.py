@@ -17,6 +17,7 @@ class Batch:
 
     - `points` (P, C) float32, the clouds one after another, and `batch_index` (P,) int32;
     - `boxes` (B, G, 7) float32 and `labels` (B, G) int64, padded with zeros and with -1;
+    - `velocities` (B, G, 2) float32, of the boxes, with NaN where unknown;
     - `point_labels` (P,) int64.
     """
 
@@ -45,7 +46,10 @@ class Batch:
             "batch_index": np.repeat(np.arange(len(clouds), dtype=np.int32), sizes),
         }
         if all("boxes" in sample for sample in samples):
-            arrays["boxes"], arrays["labels"] = _pad_boxes(samples)
+            arrays["boxes"] = _pad(samples, "boxes", np.zeros(7, np.float32))
+            arrays["labels"] = _pad(samples, "labels", np.array(-1, np.int64))
+            if all("velocities" in sample for sample in samples):
+                arrays["velocities"] = _pad(samples, "velocities", np.zeros(2, np.float32))
         if all("point_labels" in sample for sample in samples):
             labels = [np.asarray(sample["point_labels"], np.int64) for sample in samples]
             for name, row, size in zip(ids, labels, sizes, strict=True):
@@ -80,14 +84,19 @@ class Batch:
         return replace(self, buffer=self.buffer.to(device, non_blocking=device.type == "cuda"))
 
 
-def _pad_boxes(samples: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+def _pad(samples: Sequence[Mapping[str, Any]], key: str, spare: np.ndarray) -> np.ndarray:
+    """(B, G, ...): a field that has a row for each box, filled up with the row `spare`."""
     most = max(1, *(len(sample["boxes"]) for sample in samples))
-    boxes = np.zeros((len(samples), most, 7), np.float32)
-    labels = np.full((len(samples), most), -1, np.int64)
+    padded = np.full((len(samples), most, *spare.shape), spare)
     for row, sample in enumerate(samples):
         if count := len(sample["boxes"]):
-            boxes[row, :count], labels[row, :count] = sample["boxes"], sample["labels"]
-    return boxes, labels
+            if (shape := np.shape(sample[key])) != (count, *spare.shape):
+                raise ValueError(
+                    f"sample {sample.get('id', row)}: {key} must be {(count, *spare.shape)}, "
+                    f"not {shape}"
+                )
+            padded[row, :count] = sample[key]
+    return padded
 
 
 def _bounds(cloud: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""SECOND's sparse encoder: from voxels to a bird's-eye-view map."""
+"""The sparse encoder of SECOND and CenterPoint: from voxels to a bird's-eye-view map."""
 
 import math
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from mmsparse.models.checks import check_stages, norm_arguments
-from mmsparse.nn import SparseConvModule, SparseSequential
+from mmsparse.nn import SparseBasicBlock, SparseConvModule, SparseSequential
 from mmsparse.registry import MODELS
 from mmsparse.sparse import SparseTensor
 from mmsparse.utils.checks import check_count
@@ -18,7 +18,8 @@ from mmsparse.utils.checks import check_count
 class SparseEncoder(nn.Module):
     """Stages of `layers[i]` 3x3x3 convolutions, then one that halves the height alone.
 
-    Each stage after the first opens by halving the grid. `grid_shape` is (z, y, x).
+    Each stage after the first opens by halving the grid. `grid_shape` is (z, y, x). With
+    `residual`, as in CenterPoint, `layers[i]` counts the residual blocks after that halving.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class SparseEncoder(nn.Module):
         final_channels: int = 128,
         norm_eps: float = 1e-3,
         norm_momentum: float = 0.01,
+        residual: bool = False,
     ) -> None:
         super().__init__()
         stages = len(check_stages("channels", channels))
@@ -41,16 +43,21 @@ class SparseEncoder(nn.Module):
         strided = partial(SparseConvModule, conv_type="SparseConv3d", norm_cfg=norm_cfg)
 
         self.conv_input = subm(in_channels, channels[0])
-        blocks: OrderedDict[str, nn.Module] = OrderedDict()
+        blocks: list[list[nn.Module]] = []
         for stage, (width, depth) in enumerate(zip(channels, layers, strict=True)):
             if stage == 0:
                 first = subm(width, width)
             else:
                 padding = (0, 1, 1) if stage == stages - 1 else 1
                 first = strided(channels[stage - 1], width, 3, stride=2, padding=padding)
-            rest = [subm(width, width) for _ in range(depth - 1)]
-            blocks[f"encoder_layer{stage + 1}"] = SparseSequential(first, *rest)
-        self.encoder_layers = SparseSequential(blocks)
+            if residual:
+                if blocks:
+                    blocks[-1].append(first)  # where mmdetection3d's state_dict has it
+                blocks.append([SparseBasicBlock(width, width, norm_cfg) for _ in range(depth)])
+            else:
+                blocks.append([first, *(subm(width, width) for _ in range(depth - 1))])
+        named = [(f"encoder_layer{i}", SparseSequential(*b)) for i, b in enumerate(blocks, 1)]
+        self.encoder_layers = SparseSequential(OrderedDict(named))
         self.conv_out = strided(channels[-1], final_channels, (3, 1, 1), stride=(2, 1, 1))
 
         # The last two halvings are unpadded in z, so they see every slice only at heights of

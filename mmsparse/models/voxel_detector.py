@@ -1,4 +1,4 @@
-"""Detectors of the SECOND family, put together from parts."""
+"""Detectors such as SECOND, PointPillars and CenterPoint, put together from parts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from mmsparse import ops
 from mmsparse.models.base import Model, build_part
 from mmsparse.models.batch import Batch
 from mmsparse.models.checks import check_sizes
+from mmsparse.models.pillar_encoder import PillarEncoder, Pillars
 from mmsparse.nn import prefetch_maps
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
@@ -22,13 +23,13 @@ MAX_GRID_HEIGHT = 4096  # and 40
 
 
 class DetectorInputs(NamedTuple):
-    voxels: SparseTensor
+    voxels: SparseTensor | Pillars
     targets: Any  # the head's, or None outside training
 
 
 @MODELS.register_module()
 class VoxelDetector(Model):
-    """Voxels, a sparse encoder, a dense backbone and neck, and a head.
+    """Voxels or pillars, their encoder, a dense backbone and neck, and a head.
 
     Grid shapes and input widths are derived and handed to the parts. Prediction runs in
     stages, each of which can be called alone:
@@ -42,11 +43,15 @@ class VoxelDetector(Model):
     Args:
         point_range: Lowest x, y, z, then highest x, y, z.
         voxel_size: x, y, z.
-        max_points: A voxel is the mean of its first so many points.
+        max_points: A voxel is the mean of its first so many points, and a pillar keeps so many.
         max_voxels: The most voxels of a sample, in training and in evaluation.
     """
 
-    padding = MappingProxyType({"positives": 0, "deltas": 0, "directions": -1})
+    padding = MappingProxyType(
+        {"points": 0, "coords": 0, "num_points": 0}  # Pillars
+        | {"positives": 0, "deltas": 0, "directions": -1}  # AnchorTargets
+        | {"places": 0, "values": 0, "value_weights": 0}  # CenterTargets
+    )
 
     def __init__(
         self,
@@ -77,9 +82,10 @@ class VoxelDetector(Model):
             raise ValueError(f"{layout} gives too large a grid, {cells.round().tolist()}")
         self.grid_shape = tuple(math.floor(float(n) + 0.5) for n in cells[::-1])  # z, y, x
 
-        encoder = build_part(
-            "middle_encoder", middle_encoder, in_channels=in_channels, grid_shape=self.grid_shape
-        )
+        derived: dict[str, Any] = {"in_channels": in_channels, "grid_shape": self.grid_shape}
+        if _takes_pillars(middle_encoder):
+            derived.update(point_range=self.point_range, voxel_size=self.voxel_size)
+        encoder = build_part("middle_encoder", middle_encoder, **derived)
         self.backbone = build_part("backbone", backbone, in_channels=encoder.out_channels)
         self.neck = build_part(
             "neck", neck, in_channels=self.backbone.out_channels, in_strides=self.backbone.strides
@@ -100,9 +106,10 @@ class VoxelDetector(Model):
         )
         self.middle_encoder = encoder  # last, as in mmdetection3d's state_dict
 
-    def voxelize(self, batch: Batch) -> SparseTensor:
+    def voxelize(self, batch: Batch) -> SparseTensor | Pillars:
         """The batch's voxels, on the model's device."""
         batch = batch.to(next(self.parameters()).device)
+        pillars = isinstance(self.middle_encoder, PillarEncoder)
         voxels = ops.voxelize(
             self._points(batch),
             batch["batch_index"],
@@ -111,19 +118,25 @@ class VoxelDetector(Model):
             self.max_points,
             self.max_voxels[0 if self.training else 1],
             len(batch),
-            reduce="mean",
+            reduce=None if pillars else "mean",
         )
+        if pillars:
+            return Pillars(*voxels, len(batch))
         sites = CoordSet(voxels.coords, self.middle_encoder.spatial_shape, len(batch), check=False)
         return SparseTensor(voxels.features, sites)
 
     def prepare(self, batch: Batch) -> DetectorInputs:
         batch = batch.to(next(self.parameters()).device)
         voxels = self.voxelize(batch)
-        prefetch_maps(self.middle_encoder, voxels.sites)
-        targets = self.bbox_head.targets(batch["boxes"], batch["labels"]) if self.training else None
+        if isinstance(voxels, SparseTensor):
+            prefetch_maps(self.middle_encoder, voxels.sites)
+        if not self.training:
+            return DetectorInputs(voxels, None)
+        moving = [batch["velocities"]] if getattr(self.bbox_head, "velocity", False) else []
+        targets = self.bbox_head.targets(batch["boxes"], batch["labels"], *moving)
         return DetectorInputs(voxels, targets)
 
-    def forward(self, voxels: SparseTensor) -> Tensor:
+    def forward(self, voxels: SparseTensor | Pillars) -> Tensor:
         """The head's raw outputs."""
         return self.bbox_head(self.neck(self.backbone(self.middle_encoder(voxels))))
 
@@ -134,3 +147,9 @@ class VoxelDetector(Model):
 
     def predict(self, inputs: DetectorInputs) -> list[dict[str, np.ndarray]]:
         return self.bbox_head.decode(self(inputs.voxels))
+
+
+def _takes_pillars(encoder: Any) -> bool:
+    kind = encoder.get("type") if isinstance(encoder, Mapping) else None
+    kind = MODELS.get(kind) if isinstance(kind, str) else kind
+    return isinstance(kind, type) and issubclass(kind, PillarEncoder)

@@ -1,0 +1,108 @@
+"""The encoder of PointPillars: from columns of points to a bird's-eye-view map."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional as F
+
+from mmsparse.models.checks import MAX_COUNT, norm_arguments
+from mmsparse.ops import Norm
+from mmsparse.registry import MODELS
+from mmsparse.utils.checks import check_count
+
+
+class Pillars(NamedTuple):
+    points: Tensor  # (V, max_points, C), with zeros in empty slots
+    coords: Tensor  # (V, 4) int32: batch, 0, y, x
+    num_points: Tensor  # (V,) int32, with 0 in rows that are only padding
+    batch_size: int
+
+
+@MODELS.register_module()
+class PillarEncoder(nn.Module):
+    """A linear layer, a norm and a ReLU on each point, then the maximum over each pillar.
+
+    Empty slots take part as zeros, in the maximum and in the norm's statistics, as they did when
+    published weights were trained. It uses torch's own operations alone, so that it can be exported.
+    """
+
+    origin: Tensor
+    step: Tensor
+    stride = 1
+
+    def __init__(
+        self,
+        in_channels: int,
+        grid_shape: Sequence[int],
+        point_range: Sequence[float],
+        voxel_size: Sequence[float],
+        channels: int = 64,
+        norm_eps: float = 1e-3,
+        norm_momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        if grid_shape[0] != 1:
+            raise ValueError(
+                "a pillar is as high as point_range, so the z of voxel_size must be "
+                f"{point_range[5] - point_range[2]:g}, not {voxel_size[2]:g}"
+            )
+        self.map_shape = tuple(grid_shape[1:])
+        self.out_channels = check_count("channels", channels, 1, MAX_COUNT)
+        self.linear = nn.Linear(in_channels + 6, channels, bias=False)
+        self.norm = nn.BatchNorm1d(channels, **norm_arguments(norm_eps, norm_momentum))
+        step = torch.tensor(voxel_size)
+        self.register_buffer("step", step, persistent=False)
+        self.register_buffer("origin", torch.tensor(point_range[:3]) + step / 2, persistent=False)
+
+    def forward(self, pillars: Pillars) -> Tensor:  # -> (B, out_channels, H, W)
+        features, used = self._describe_points(pillars), pillars.num_points > 0
+        scale, shift = self._norm_as_affine(features, used)
+        # With the norm folded in, only one product and the maximum touch every slot.
+        rows = F.linear(features, self.linear.weight * scale[:, None]).max(1).values
+        rows = (rows + shift.to(rows.dtype)).relu()
+
+        height, width = self.map_shape
+        sample, _, y, x = pillars.coords.long().unbind(1)
+        spare = pillars.batch_size * height * width  # a cell past the maps, for padding
+        cells = torch.where(used, (sample * height + y) * width + x, spare)
+        maps = rows.new_zeros(spare + 1, self.out_channels).index_copy_(0, cells, rows)
+        return maps[:spare].view(-1, height, width, self.out_channels).permute(0, 3, 1, 2)
+
+    def _describe_points(self, pillars: Pillars) -> Tensor:  # -> (V, max_points, C + 6)
+        points, counts = pillars.points, pillars.num_points[:, None, None]
+        xyz = points[..., :3]
+        from_mean = xyz - xyz.sum(1, keepdim=True) / counts.clamp_min(1)
+        from_centre = xyz - (pillars.coords[:, None, 1:].flip(2) * self.step + self.origin)
+        # Published weights saw the offset from the centre twice, and never the position itself.
+        features = torch.cat([from_centre, points[..., 3:], from_mean, from_centre], 2)
+        return features * (torch.arange(points.shape[1], device=points.device)[:, None] < counts)
+
+    def _norm_as_affine(self, features: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+        norm: Any = self.norm
+        mean, variance = norm.running_mean, norm.running_var
+        if norm.training:
+            mean, variance = self._batch_statistics(features, used)
+        scale = norm.weight * (variance + norm.eps).rsqrt()
+        return scale, norm.bias - mean * scale
+
+    def _batch_statistics(self, features: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance of the linear layer's outputs, from the moments of its inputs."""
+        norm: Any = Norm.of(self.norm)
+        ones = used[:, None, None].expand(-1, features.shape[1], 1).to(features.dtype)
+        slots = torch.cat([features, ones], 2).flatten(0, 1).double()
+        sums = slots.T @ slots
+        if norm.group is not None:
+            distributed.all_reduce(sums, group=norm.group)
+        count, weight = sums[-1, -1], self.linear.weight.double()
+        moments = sums[:-1] / count.clamp_min(1)
+        mean = weight @ moments[:, -1]
+        variance = (((weight @ moments[:, :-1]) * weight).sum(1) - mean.square()).clamp_min(0)
+        mean, variance = mean.to(features.dtype), variance.to(features.dtype)
+        with torch.no_grad():
+            rate = (count > 1).to(mean.dtype) * norm.momentum
+            norm.running_mean.lerp_(mean, rate)
+            norm.running_var.lerp_(variance * (count / (count - 1).clamp_min(1)), rate)
+            norm.num_batches_tracked.add_(1)
+        return mean, variance
