@@ -62,7 +62,10 @@ def load_foreign_checkpoint(path: Path) -> Any:
         if len(names) > MAX_FOREIGN_NAMES:
             raise ValueError(f"it names {len(names)} classes; the limit is {MAX_FOREIGN_NAMES}")
         # The loader looks in its own list first, so tensors and containers remain what they are.
-        with torch.serialization.safe_globals(list(map(_stand_in, names))), open(path, "rb") as file:
+        with (
+            torch.serialization.safe_globals(list(map(_stand_in, names))),
+            open(path, "rb") as file,
+        ):
             return torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError:
         raise

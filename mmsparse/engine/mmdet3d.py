@@ -57,7 +57,8 @@ def load_mmdet3d_weights(model: Model, path: StrPath) -> None:
     contents = load_foreign_checkpoint(path)
     if _entry(contents, "format") == FORMAT:
         raise ValueError(f"{path} is an mmsparse checkpoint already")
-    stored = _entry(contents, "state_dict") or contents
+    stored = _entry(contents, "state_dict")
+    stored = contents if stored is None else stored
     if not isinstance(stored, dict) or not any(_BACKBONE_KEY.match(str(key)) for key in stored):
         raise ValueError(f"{path} is not an mmdetection3d checkpoint: it has no backbone's weights")
     meta = _entry(contents, "meta")

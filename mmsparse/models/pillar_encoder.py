@@ -25,7 +25,7 @@ class PillarEncoder(nn.Module):
     """A linear layer, a norm and a ReLU on each point, then the maximum over each pillar.
 
     Empty slots take part as zeros, in the maximum and in the norm's statistics, as they did when
-    published weights were trained. It uses torch's own operations alone, so that it can be exported.
+    published weights were trained. It uses plain torch operations, so that it can be exported.
     """
 
     origin: Tensor

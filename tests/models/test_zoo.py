@@ -1,36 +1,46 @@
-"""The stock configs against mmdetection3d's outputs for the same weights."""
+"""The stock configs against mmdetection3d's outputs, for checkpoints in its format."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from toy_configs import ROOT
 
+from mmsparse.__main__ import main
 from mmsparse.engine import load_config
+from mmsparse.engine.evaluate import restore_model
 from mmsparse.models import Batch
-from mmsparse.registry import MODELS
 
-CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+CONFIGS = {
+    "second": "second/second_kitti.py",
+    "pointpillars": "pointpillars/pointpillars_kitti.py",
+    "centerpoint": "centerpoint/centerpoint_nuscenes.py",
+    "minkunet": "minkunet/minkunet34_semantickitti.py",
+}
+layouts = pytest.mark.parametrize("old_layout", [False, True], ids=["spconv2", "mmcv"])
 
 
 @pytest.fixture
-def load(shared, device):
-    def load(name, config):
+def load(shared, device, tmp_path):
+    def load(name, old_layout):
         golden = np.load(shared(f"zoo/{name}.npz"))
         make_checkpoint = runpy.run_path(str(shared("zoo/make_checkpoint.py")))["make_checkpoint"]
-        weights = make_checkpoint(name, int(golden["seed"]))["state_dict"]
-        for key, weight in weights.items():
-            if weight.shape[1:-1] == (1, 1, 1):  # spconv reads these as (in, out)
-                weights[key] = weight.reshape(-1, len(weight)).T.reshape(weight.shape)
-        model = MODELS.build(load_config(CONFIGS / config).model)
-        assert list(model.state_dict()) == list(weights)
-        model.load_state_dict(weights)
+        checkpoint = make_checkpoint(name, int(golden["seed"]), old_layout)
+        for key, weight in checkpoint["state_dict"].items():
+            if old_layout and weight.shape[:3] == (1, 1, 1):  # spconv 2 reads memory as (in, out)
+                checkpoint["state_dict"][key] = weight.movedim(-1, 0).reshape(weight.shape)
+        theirs, ours = tmp_path / "theirs.pth", tmp_path / "ours.pth"
+        torch.save(checkpoint, theirs)
+        config = ROOT / "configs" / CONFIGS[name]
+        assert main(["convert", str(config), str(theirs), str(ours)]) == 0
+        model = restore_model(load_config(config, {"device": device}), ours)
         scan = shared("data/kitti/training/velodyne_reduced/000008.bin")
-        batch = Batch.pack([{"points": np.fromfile(scan, np.float32).reshape(-1, 4)}])
-        return model.to(device).eval(), batch, golden
+        points = np.fromfile(scan, np.float32).reshape(-1, 4)
+        points = np.pad(points, ((0, 0), (0, model.in_channels - 4)))
+        return model, model.prepare(Batch.pack([{"points": points}])), golden
 
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad():
         yield load
 
 
@@ -38,30 +48,51 @@ def close(tensor, expected):
     np.testing.assert_allclose(tensor.cpu(), expected, rtol=0, atol=2e-3)
 
 
-def test_second(load):
-    model, batch, golden = load("second", "second/second_kitti.py")
-    voxels = model.prepare(batch).voxels
-    assert len(voxels.features) == golden["num_voxels"]
+def head_outputs(model, voxels, golden):
+    assert len(voxels.coords) == golden["num_voxels"]
     bev = model.middle_encoder(voxels)
     neck = model.neck(model.backbone(bev))
     for name, tensor in (("bev", bev), ("neck", neck)):
         assert tensor.shape[1:] == tuple(golden[f"{name}_shape"])
         close(tensor.cpu().flatten()[golden[f"{name}_index"]], golden[f"{name}_value"])
-
     outputs = model.bbox_head(neck)
-    cells = outputs.cpu().view(200, 176, 6, 12)[tuple(golden["cells"].T.astype(int))]
-    for name, part in zip(("cls", "reg", "dir"), cells.split([3, 7, 2], 2), strict=True):
-        close(part.flatten(1), golden[name])
+    return outputs, outputs.cpu().view(*neck.shape[2:], -1)[tuple(golden["cells"].T.astype(int))]
 
-    (found,) = model.bbox_head.decode(outputs)
-    got, want = (np.c_[rows["boxes"], rows["scores"], rows["labels"]] for rows in (found, golden))
+
+def assert_same_boxes(found, golden):
+    got = np.c_[found["boxes"], found.get("velocities", found["boxes"][:, :0])]
+    got = np.c_[got, found["scores"], found["labels"]]
+    want = np.c_[golden["boxes"], golden["scores"], golden["labels"]]
     assert got.shape == want.shape
     assert (np.abs(got[:, None] - want).max(2).min(0) < 5e-3).mean() >= 0.98
 
 
-def test_minkunet34(load):
-    model, batch, golden = load("minkunet", "minkunet/minkunet34_semantickitti.py")
-    inputs = model.prepare(batch)
+@pytest.mark.parametrize(
+    ("name", "old_layout"), [("second", False), ("second", True), ("pointpillars", False)]
+)
+def test_anchor_detectors(load, name, old_layout):
+    model, inputs, golden = load(name, old_layout)
+    outputs, cells = head_outputs(model, inputs.voxels, golden)
+    for key, part in zip(
+        ("cls", "reg", "dir"), cells.view(-1, 6, 12).split([3, 7, 2], 2), strict=True
+    ):
+        close(part.flatten(1), golden[key])
+    assert_same_boxes(model.bbox_head.decode(outputs)[0], golden)
+
+
+@layouts
+def test_centerpoint(load, old_layout):
+    model, inputs, golden = load("centerpoint", old_layout)
+    outputs, cells = head_outputs(model, inputs.voxels, golden)
+    keys = [f"task{task}_heatmap" for task in range(6)]
+    keys += [f"task{t}_{name}" for t in range(6) for name in ("reg", "height", "dim", "rot", "vel")]
+    close(cells, np.concatenate([golden[key] for key in keys], 1))
+    assert_same_boxes(model.bbox_head.decode(outputs)[0], golden)
+
+
+@layouts
+def test_minkunet34(load, old_layout):
+    model, inputs, golden = load("minkunet", old_layout)
     assert len(inputs.voxels.features) == golden["num_voxels"]
     close(model(inputs.voxels)[inputs.point_voxel].cpu()[golden["point_index"]], golden["logits"])
     clear = golden["margin"] > 0.01

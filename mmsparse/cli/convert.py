@@ -1,0 +1,33 @@
+"""Turns a checkpoint of mmdetection3d into one of ours, which needs no config beside it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmsparse.cli.options import config_parser, overrides_of
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = config_parser("convert", __doc__)
+    parser.add_argument("config", type=Path, help="our config of the same model")
+    parser.add_argument("checkpoint", type=Path, help="mmdetection3d's .pth file")
+    parser.add_argument("output", type=Path, help="the .pth file to write")
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    args = parser.parse_intermixed_args(argv)
+    source, output = args.checkpoint.expanduser(), args.output.expanduser()
+    if output.exists():
+        if any(path.exists() and output.samefile(path) for path in (source, args.config)):
+            raise ValueError(f"{output} is an input; write the result to another file")
+        if not args.force:
+            raise FileExistsError(f"{output} exists: choose another name, or add --force")
+
+    from mmsparse.engine.checkpoint import save_checkpoint
+    from mmsparse.engine.config import load_config
+    from mmsparse.engine.mmdet3d import load_mmdet3d_weights
+    from mmsparse.engine.schema import build_section
+
+    config = load_config(args.config, overrides_of(args))
+    model = build_section("model", config.model)
+    load_mmdet3d_weights(model, source)
+    save_checkpoint(output, {"config": config.source, "state_dict": model.state_dict()})
+    print(f"Wrote {output}, with the classes {', '.join(model.classes)}")
+    return 0
