@@ -1,0 +1,122 @@
+#include <algorithm>
+
+#include "search/slots.h"
+
+namespace mmsparse::MMS_ISA {
+namespace {
+
+constexpr int kQueryGrain = 256;
+constexpr int kLongestSortedList = 128;  // longer ones are heaps
+
+// One query's walk down a tree, best child first.
+template <class T, bool kBall>
+struct Walk {
+  using S = Slots<T>;
+
+  const Forest<T>& forest;
+  const Tree& tree;
+  Point<T> query;
+  Shell<T> shell;
+  Rank<T>* list;
+  int capacity, count = 0;
+  Rank<T> limit = Rank<T>::none();  // what a point must beat
+
+  // Leaves the `count` best points in `list`, in order.
+  void run() {
+    if (tree.size && query.finite()) visit_node(tree.top, 0);
+    if (capacity > kLongestSortedList) std::sort(list, list + count);
+  }
+
+  MMS_INLINE void keep(Rank<T> rank) {
+    if (capacity > kLongestSortedList) {
+      if (count == capacity) std::pop_heap(list, list + count--);
+      list[count++] = rank;
+      std::push_heap(list, list + count);
+      if (count == capacity) limit = list[0];
+      return;
+    }
+    count += count < capacity;
+    Rank<T>* at = list + count - 1;
+    for (; at > list && rank < at[-1]; --at) *at = at[-1];
+    *at = rank;
+    if (count == capacity) limit = list[count - 1];
+  }
+
+  MMS_INLINE void visit_leaf(int index) {
+    const Leaf<T>& leaf = forest.leaves[tree.first_leaf + index];
+    T squared[kFanOut];
+    unsigned open = S::where([&](int slot) {
+      const auto to = S::to_points(leaf, slot, query.xyz);
+      S::store(squared + slot, to);
+      return kBall ? shell.meets(to, to) : to <= limit.squared();
+    });
+    for (; open; open &= open - 1) {
+      const int slot = first_slot(open);
+      const auto rank = Rank<T>::of(kBall ? 0 : squared[slot], leaf.rows[slot]);
+      if (rank < limit) keep(rank);
+    }
+  }
+
+  void visit_node(int level, int index) {
+    const Node<T>& node = forest.nodes[tree.first_node[level] + index];
+    T squared[kFanOut];
+    unsigned open = S::where([&](int slot) {
+      const auto near = S::to_near_side(node, slot, query.xyz);
+      S::store(squared + slot, near);
+      return kBall ? shell.meets(near, S::to_far_side(node, slot, query.xyz))
+                   : near <= limit.squared();
+    });
+    while (open) {
+      int best = 0;
+      Rank<T> bound = limit;
+      for (unsigned rest = open; rest; rest &= rest - 1) {
+        const int slot = first_slot(rest);
+        const auto rank = Rank<T>::of(kBall ? 0 : squared[slot], node.rows[slot]);
+        const bool better = rank < bound;
+        best = better ? slot : best;
+        bound = better ? rank : bound;
+      }
+      if (!(bound < limit)) return;
+      level ? visit_node(level - 1, index * kFanOut + best) : visit_leaf(index * kFanOut + best);
+      open &= ~(1u << best);
+      if (!kBall)
+        open &= S::where([&](int slot) { return S::load(squared + slot) <= limit.squared(); });
+    }
+  }
+};
+
+template <class T, bool kBall>
+void search(const Context& context, const NeighbourJob& job) {
+  const Forest<T> forest(context, job.points);
+  const Clouds& clouds = job.queries.clouds;
+  const int capacity = std::min(job.k, job.points.clouds.rows);
+  const int64_t stride = capacity + 16;  // keeps threads off each other's cache lines
+  std::vector<Rank<T>> lists(context.threads * stride);
+  parallel_for(context, clouds.rows, kQueryGrain, [&](int begin, int end) {
+    Rank<T>* list = &lists[thread_index(context) * stride];
+    int cloud = 0;
+    for (int step = 1 << 29; step; step /= 2)
+      if (cloud + step < clouds.count && clouds.stated_begin(cloud + step) <= begin) cloud += step;
+    for (int i = begin; i < end; ++i) {
+      while (clouds.stated_end(cloud) <= i) ++cloud;
+      const Tree& tree = forest.trees[cloud];
+      const Point<T> query = job.self ? forest.points[i] : Point<T>::read(job.queries.xyz, i);
+      Walk<T, kBall> walk{forest, tree, query, job.shell<T>(), list, capacity};
+      walk.run();
+      const auto found = [&](int slot) { return slot < walk.count ? list[slot] : Rank<T>::none(); };
+      for (int slot = 0; slot < job.k; ++slot)
+        job.write(query.row, slot, found(slot), found(0), tree.begin, tree.end);
+    }
+  });
+}
+
+}  // namespace
+
+void find_neighbours(const Context& context, const NeighbourJob& job, char*) {
+  dispatch_cpu_floating(job.points.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    job.ball ? search<T, true>(context, job) : search<T, false>(context, job);
+  });
+}
+
+}  // namespace mmsparse::MMS_ISA
