@@ -7,9 +7,9 @@ from mmsparse.evaluation.segmentation import SegmentationMetric
 __all__ = ["BoxAPMetric", "KittiMetric", "SegmentationMetric", "evaluate_kitti"]
 
 # isort: off
-from ._exports_zoo import *  # noqa: E402, F403
-from ._exports_zoo import __all__ as _zoo  # noqa: E402
-from ._exports_owndata import *  # noqa: E402, F403
-from ._exports_owndata import __all__ as _owndata  # noqa: E402
+from ._exports_zoo import *  # noqa: F403
+from ._exports_zoo import __all__ as _zoo
+from ._exports_owndata import *  # noqa: F403
+from ._exports_owndata import __all__ as _owndata
 
 __all__ += _zoo + _owndata

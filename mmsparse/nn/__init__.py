@@ -67,11 +67,11 @@ __all__ = [
 ]
 
 # isort: off
-from ._exports_attention import *  # noqa: E402, F403
-from ._exports_attention import __all__ as _attention  # noqa: E402
-from ._exports_pointmodels import *  # noqa: E402, F403
-from ._exports_pointmodels import __all__ as _pointmodels  # noqa: E402
-from ._exports_spline import *  # noqa: E402, F403
-from ._exports_spline import __all__ as _spline  # noqa: E402
+from ._exports_attention import *  # noqa: F403
+from ._exports_attention import __all__ as _attention
+from ._exports_pointmodels import *  # noqa: F403
+from ._exports_pointmodels import __all__ as _pointmodels
+from ._exports_spline import *  # noqa: F403
+from ._exports_spline import __all__ as _spline
 
 __all__ += _attention + _pointmodels + _spline

@@ -61,13 +61,13 @@ __all__ = [
 ]
 
 # isort: off
-from ._exports_search import *  # noqa: E402, F403
-from ._exports_search import __all__ as _search  # noqa: E402
-from ._exports_grouping import *  # noqa: E402, F403
-from ._exports_grouping import __all__ as _grouping  # noqa: E402
-from ._exports_attention import *  # noqa: E402, F403
-from ._exports_attention import __all__ as _attention  # noqa: E402
-from ._exports_spline import *  # noqa: E402, F403
-from ._exports_spline import __all__ as _spline  # noqa: E402
+from ._exports_search import *  # noqa: F403
+from ._exports_search import __all__ as _search
+from ._exports_grouping import *  # noqa: F403
+from ._exports_grouping import __all__ as _grouping
+from ._exports_attention import *  # noqa: F403
+from ._exports_attention import __all__ as _attention
+from ._exports_spline import *  # noqa: F403
+from ._exports_spline import __all__ as _spline
 
 __all__ += _search + _grouping + _attention + _spline

@@ -25,11 +25,11 @@ __all__ = [
 ]
 
 # isort: off
-from ._exports_pointmodels import *  # noqa: E402, F403
-from ._exports_pointmodels import __all__ as _pointmodels  # noqa: E402
-from ._exports_zoo import *  # noqa: E402, F403
-from ._exports_zoo import __all__ as _zoo  # noqa: E402
-from ._exports_owndata import *  # noqa: E402, F403
-from ._exports_owndata import __all__ as _owndata  # noqa: E402
+from ._exports_pointmodels import *  # noqa: F403
+from ._exports_pointmodels import __all__ as _pointmodels
+from ._exports_zoo import *  # noqa: F403
+from ._exports_zoo import __all__ as _zoo
+from ._exports_owndata import *  # noqa: F403
+from ._exports_owndata import __all__ as _owndata
 
 __all__ += _pointmodels + _zoo + _owndata
