@@ -37,11 +37,12 @@ def training_draws(length: int, seed: int, position: int) -> Iterator[Draw]:
 
 
 def choose_workers(chosen: int | None, device: torch.device) -> int:
-    """By default none on the CPU, whose cores the model needs, and else all cores but two."""
+    """By default none on the CPU, whose cores the model needs, and else its cores but two."""
     if chosen is not None or device.type == "cpu":
         return chosen or 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) - 2, 1), MAX_WORKERS)
+    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(share - 2, 1), MAX_WORKERS)
 
 
 def training_batches(
@@ -54,9 +55,8 @@ def training_batches(
     )
 
 
-def evaluation_samples(dataset: Any, workers: int) -> Iterator[dict[str, Any]]:
-    """Each sample once, in order."""
-    return _load(_Jobs(_sample, dataset), range(len(dataset)), workers, pin=False)
+def evaluation_samples(dataset: Any, indices: range, workers: int) -> Iterator[dict[str, Any]]:
+    return _load(_Jobs(_sample, dataset), indices, workers, pin=False)
 
 
 def _sample(dataset: Any, index: int) -> dict[str, Any]:

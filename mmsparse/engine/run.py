@@ -3,14 +3,15 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
-from mmsparse.engine import tree
+from mmsparse.engine import ranks, tree
 from mmsparse.engine.checkpoint import load_checkpoint
 from mmsparse.engine.config import RunConfig, load_config
 from mmsparse.engine.evaluate import Evaluator
+from mmsparse.engine.records import Records
 from mmsparse.engine.trainer import Trainer
 from mmsparse.engine.work_dir import WorkDir
 from mmsparse.utils.checks import check_count
@@ -23,6 +24,7 @@ LONGEST_SILENCE = 30.0  # seconds between log lines, however slow the steps
 _FREE_ON_RESUME = {
     *("data_root", "val_dataset", "metric", "amp", "cuda_graph", "device", "workers"),
     *("log_interval", "checkpoint_interval", "keep_checkpoints", "val_interval"),
+    *("vis_backends", "visualizer"),
 }
 
 
@@ -37,26 +39,46 @@ def train(
     """
     if max_steps is not None:
         check_count("max_steps", max_steps, 1)
-    with WorkDir(work_dir) as folder:
-        earlier = folder.checkpoints()
-        if earlier and not resume:
-            raise FileExistsError(
-                f"{folder.path} holds an earlier run ({earlier[-1].name}): go on with --resume, "
-                "or choose another --work-dir"
-            )
-        state = load_checkpoint(earlier[-1]) if earlier else None
+    group = ranks.join(config)
+    with ExitStack() as stack:
+        files = state = None
+        with group.together():
+            if group.leads:  # the others need not see its disk
+                folder = stack.enter_context(WorkDir(work_dir))
+                state = _earlier_state(config, folder, resume)
+                files = _Files(folder, stack.enter_context(closing(Records(folder.path, config))))
+        state = group.from_leader(state)
+        trainer = stack.enter_context(closing(Trainer(config)))
+        evaluator = Evaluator(config) if config.val_dataset else None
         if state:
-            _check_same_run(config, state, folder)
-        with closing(Trainer(config)) as trainer:
-            evaluator = Evaluator(config) if config.val_dataset else None
-            if state:
-                trainer.load_state_dict(state)
-                folder.logger.info(f"Resuming from {earlier[-1]}")
-            elif resume:
-                folder.logger.info(f"{folder.path} holds no checkpoint, so training starts afresh")
-            del state
-            folder.write_config(config.source)
-            return _Run(trainer, evaluator, folder, max_steps).finish()
+            trainer.load_state_dict(state)
+        if resume and files:
+            files.folder.logger.info(
+                f"Resuming from {files.folder.checkpoints()[-1]}"
+                if state
+                else f"{files.folder.path} holds no checkpoint, so training starts afresh"
+            )
+        del state
+        return _Run(trainer, evaluator, group, files, max_steps).finish()
+
+
+class _Files(NamedTuple):
+    folder: WorkDir
+    records: Records
+
+
+def _earlier_state(config: RunConfig, folder: WorkDir, resume: bool) -> dict[str, Any] | None:
+    earlier = folder.checkpoints()
+    if not earlier:
+        return None
+    if not resume:
+        raise FileExistsError(
+            f"{folder.path} holds an earlier run ({earlier[-1].name}): go on with --resume, "
+            "or choose another --work-dir"
+        )
+    state = load_checkpoint(earlier[-1])
+    _check_same_run(config, state, folder)
+    return state
 
 
 def _check_same_run(config: RunConfig, state: dict[str, Any], folder: WorkDir) -> None:
@@ -73,42 +95,64 @@ def _check_same_run(config: RunConfig, state: dict[str, Any], folder: WorkDir) -
 
 
 class _Run:
+    """All ranks take the same steps. Only the leader has `files`."""
+
     def __init__(
-        self, trainer: Trainer, evaluator: Evaluator | None, folder: WorkDir, max_steps: int | None
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator | None,
+        group: ranks.Ranks,
+        files: _Files | None,
+        max_steps: int | None,
     ) -> None:
-        self.trainer, self.evaluator, self.folder = trainer, evaluator, folder
+        self.trainer, self.evaluator, self.group, self.files = trainer, evaluator, group, files
         self.last_step = min(trainer.total_steps, max_steps or trainer.total_steps)
         self.saved_step = self.logged_step = trainer.steps_done
         self.logged_time = monotonic()
 
     def finish(self) -> dict[str, Any]:
-        trainer, config, log = self.trainer, self.trainer.config, self.folder.logger.info
-        size = sum(parameter.numel() for parameter in trainer.model.parameters())
-        log(
-            f"{config.model['type']} of {size:,} parameters on {trainer.device}: "
-            f"{trainer.steps_done} of {trainer.total_steps} steps done, "
-            f"{max(self.last_step - trainer.steps_done, 0)} to go"
-        )
+        trainer, config = self.trainer, self.trainer.config
+        self._begin()
+        stopped = False
         with _deferred_signals() as signals:
-            while trainer.steps_done < self.last_step and not signals:
-                try:
-                    trainer.step()
-                except (OSError, ValueError):  # a file went bad, before the step changed anything
-                    self._save()
-                    raise
+            while trainer.steps_done < self.last_step and not stopped:
+                self._step()
                 step = trainer.steps_done
-                if step % config.log_interval == 0 or self._silence() > LONGEST_SILENCE:
+                stopped, overdue = self.group.any(bool(signals), self._silence() > LONGEST_SILENCE)
+                if step % config.log_interval == 0 or overdue:
                     self._log()
                 if step % config.checkpoint_interval == 0:
                     self._save()
+                    self._draw()
                 if step % config.val_interval == 0 and step < self.last_step:
                     self._save()
                     self._evaluate()
             self._save()
-        if signals:
+        if self.group.any(bool(signals))[0]:
             raise KeyboardInterrupt(f"after step {trainer.steps_done}; go on with --resume")
         trainer.close()
         return self._evaluate()
+
+    def _begin(self) -> None:
+        if not self.files:
+            return
+        trainer, config, ranks = self.trainer, self.trainer.config, self.group.size
+        self.files.folder.write_config(config.source)
+        size = sum(parameter.numel() for parameter in trainer.model.parameters())
+        place = f"{trainer.device.type} in {ranks} processes" if ranks > 1 else trainer.device
+        self.files.folder.logger.info(
+            f"{config.model['type']} of {size:,} parameters on {place}: "
+            f"{trainer.steps_done} of {trainer.total_steps} steps done, "
+            f"{max(self.last_step - trainer.steps_done, 0)} to go"
+        )
+
+    def _step(self) -> None:
+        try:
+            self.trainer.step()
+        except (OSError, ValueError) as error:  # a file went bad, before the step changed anything
+            if self.group.size == 1 or error is self.group.shared_error:
+                self._save()
+            raise
 
     def _silence(self) -> float:
         return monotonic() - self.logged_time
@@ -120,26 +164,34 @@ class _Run:
         speed = (step - self.logged_step) / self._silence()
         terms = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
         left = format_duration((self.last_step - step) / speed)
-        self.folder.logger.info(
-            f"step {step}/{self.last_step}  {terms}  {speed:.3g}/s  {left} left"
-        )
-        self.folder.record(step, "train", values | {"steps_per_second": speed})
+        if self.files:
+            self.files.folder.logger.info(
+                f"step {step}/{self.last_step}  {terms}  {speed:.3g}/s  {left} left"
+            )
+            self.files.records.add(step, "train", values | {"steps_per_second": speed})
         self.logged_step, self.logged_time = step, monotonic()
 
     def _save(self) -> None:
         self._log()  # raises after a loss that was not finite: it may have spoilt the norms
         if self.trainer.steps_done > self.saved_step:
-            path = self.folder.save(self.trainer.state_dict(), self.trainer.config.keep_checkpoints)
-            self.folder.logger.info(f"Saved {path}")
+            state = self.trainer.state_dict()
+            with self.group.together():
+                if self.files:
+                    path = self.files.folder.save(state, self.trainer.config.keep_checkpoints)
+                    self.files.folder.logger.info(f"Saved {path}")
             self.saved_step, self.logged_time = self.trainer.steps_done, monotonic()
 
     def _evaluate(self) -> dict[str, Any]:
-        if self.evaluator is None:
-            return {}
-        step, metrics = self.trainer.steps_done, self.evaluator(self.trainer.model)
-        self.folder.record(step, "val", metrics)
-        self.logged_time = monotonic()
+        metrics = self.evaluator(self.trainer.model) if self.evaluator else {}
+        if self.files and self.evaluator:
+            self.files.records.add(self.trainer.steps_done, "val", metrics)
+        self._draw()
         return metrics
+
+    def _draw(self) -> None:
+        if self.files:
+            self.files.records.draw()
+        self.logged_time = monotonic()
 
 
 @contextmanager

@@ -3,16 +3,18 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmsparse.engine import loader
+from mmsparse.engine import loader, ranks
 from mmsparse.engine.checkpoint import load_weights
 from mmsparse.engine.config import RunConfig
 from mmsparse.engine.graphed_step import GraphedStep, can_be_graphed
 from mmsparse.engine.optimizer import Gradients
+from mmsparse.engine.parallel import parallel_loss
 from mmsparse.engine.schema import build_section
 from mmsparse.models import Batch, Model
 
@@ -23,16 +25,23 @@ MIN_LOSS_SCALE = 2.0**-8
 class Trainer:
     """A model, its optimizer and its stream of batches. It writes no files.
 
+    Under `torchrun`, every process must make one and call the same methods of it.
+
     Attributes:
         model: On `device`.
         steps_done, total_steps: The schedule ends at `total_steps`; later steps keep its last rate.
     """
 
     def __init__(self, config: RunConfig) -> None:
+        self._ranks = ranks.join(config)
         self.config, self.device = config, config.torch_device()
         self._amp = config.amp_dtype(self.device)
         torch.manual_seed(config.seed)
         self.model: Model = build_section("model", config.model).to(self.device).train()
+        self._parallel_loss = None
+        if self._ranks.size > 1:
+            self._parallel_loss = parallel_loss(self.model)
+            torch.manual_seed(config.seed + 1 + self._ranks.rank)  # each has its own dropout
         self._schedule = build_section("schedule", config.schedule)
         self._optimizer = build_section(
             "optimizer",
@@ -40,10 +49,12 @@ class Trainer:
             parameters=self.model.parameters(),
             scale_loss=self._amp == torch.float16,
         )
-        self._dataset = build_section("train_dataset", config.train_dataset)
-        self._dataset.check()
+        with self._ranks.together():
+            self._dataset = build_section("train_dataset", config.train_dataset)
+        self._ranks.check(self._dataset)
+        self._samples_a_step = config.batch_size * self._ranks.size
         self.steps_done = 0
-        self.total_steps = math.ceil(config.epochs * len(self._dataset) / config.batch_size)
+        self.total_steps = math.ceil(config.epochs * len(self._dataset) / self._samples_a_step)
 
         self._batches: Iterator[Batch] | None = None
         self._terms: list[str] = []
@@ -62,8 +73,9 @@ class Trainer:
         """Trains on one batch. On a GPU it returns with the work queued, not done."""
         if not self.model.training:
             self.model.train()
-        batch = self._next_batch()
-        inputs = self._prepare(batch)
+        with self._ranks.together():
+            batch = self._next_batch()
+            inputs = self._prepare(batch)
         graphed = self._graphed
         gradients, log = graphed(self._backward, inputs) if graphed else self._backward(inputs)
         self._optimizer.update(gradients, *self._rates())
@@ -76,7 +88,7 @@ class Trainer:
         """The gradients, and the loss's terms followed by the gradients' norm."""
         amp = self._amp
         with torch.autocast(self.device.type, amp, enabled=amp is not None, cache_enabled=False):
-            losses = self.model.loss(inputs)
+            losses = (self._parallel_loss or self.model.loss)(inputs)
         self._terms = list(losses)
         terms = torch.stack(list(losses.values()))
         gradients = self._optimizer.gradients(terms.sum())
@@ -90,8 +102,12 @@ class Trainer:
         """
         if not self._unread:
             return {}
-        ids, logs = zip(*self._unread, strict=True)
-        values = torch.stack(logs).cpu()
+        own_ids, logs = zip(*self._unread, strict=True)
+        rank_ids, rank_logs = zip(
+            *self._ranks.gather((own_ids, torch.stack(logs).cpu())), strict=True
+        )
+        ids = [list(chain(*step)) for step in zip(*rank_ids, strict=True)]
+        values = torch.stack(rank_logs).mean(0)
         terms, norms = values[:, :-1], values[:, -1]
         totals, taken = terms.sum(1), norms.isfinite()
         # While the loss scale finds its level, gradients overflow by design.
@@ -117,13 +133,15 @@ class Trainer:
         random = {"cpu": torch.get_rng_state()}
         if self.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.device)
+        first, *others = self._ranks.gather(random)
         return {
             "config": self.config.source,
             "state_dict": self.model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "step": self.steps_done,
             "sampler": {"position": self._position(), "length": len(self._dataset)},
-            "random_state": random,
+            "random_state": first,
+            **({"other_random_states": others} if others else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -132,14 +150,21 @@ class Trainer:
                 f"the run began with {state['sampler']['length']} training samples, and now "
                 f"there are {len(self._dataset)}"
             )
+        randoms = [state["random_state"], *state.get("other_random_states", ())]
+        if len(randoms) != self._ranks.size:
+            raise ValueError(
+                f"the run began in {len(randoms)} processes, and cannot go on in "
+                f"{self._ranks.size}: its batch and schedule would change"
+            )
+        random = randoms[self._ranks.rank]
         self.close()
         load_weights(self.model, state["state_dict"])
         self._optimizer.load_state_dict(state["optimizer"])
         self.steps_done = state["step"]
         self._unread.clear()
-        torch.set_rng_state(state["random_state"]["cpu"])
-        if self.device.type == "cuda" and "cuda" in state["random_state"]:
-            torch.cuda.set_rng_state(state["random_state"]["cuda"], self.device)
+        torch.set_rng_state(random["cpu"])
+        if self.device.type == "cuda" and "cuda" in random:
+            torch.cuda.set_rng_state(random["cuda"], self.device)
 
     def close(self) -> None:
         """Stops the workers and frees the CUDA graph. Another step would start them again."""
@@ -148,7 +173,7 @@ class Trainer:
         self._graphed = None
 
     def _position(self) -> int:
-        return self.steps_done * self.config.batch_size
+        return self.steps_done * self._samples_a_step
 
     def _rates(self, offset: int = 0) -> tuple[float, float]:
         done = min(self.steps_done + offset, self.total_steps - 1) / self.total_steps
@@ -158,11 +183,13 @@ class Trainer:
         if self._batches is None:
             config = self.config
             draws = loader.training_draws(len(self._dataset), config.seed, self._position())
+            draws = islice(draws, self._ranks.rank, None, self._ranks.size)
             workers = loader.choose_workers(config.workers, self.device)
             self._batches = loader.training_batches(
                 self._dataset, draws, config.batch_size, workers, pin=self._side is not None
             )
-            if self._side is not None and config.cuda_graph and can_be_graphed(self.model):
+            alone_on_gpu = self._side is not None and self._ranks.size == 1
+            if alone_on_gpu and config.cuda_graph and can_be_graphed(self.model):
                 self._graphed = GraphedStep(self.model.padding or {})
         return next(self._batches)
 

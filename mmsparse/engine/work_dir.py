@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import logging
 import os
 import re
@@ -18,7 +17,7 @@ from mmsparse.engine.checkpoint import save_checkpoint
 from mmsparse.utils.files import StrPath, atomic_write
 
 LATEST = "latest.pth"
-RECORD_VERSION = 1
+RECORD_VERSION = 1  # of scalars.jsonl and metrics.json
 
 
 class WorkDir:
@@ -81,10 +80,5 @@ class WorkDir:
         """Writes config.py, which repeats the run with no overrides."""
         lines = [f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in source.items()]
         with atomic_write(self.path / "config.py") as file:
-            file.write("".join(lines).encode())
-
-    def record(self, step: int, kind: str, values: Mapping[str, Any]) -> None:
-        """Adds a line to scalars.jsonl."""
-        line = {"version": RECORD_VERSION, "step": step, kind: values}
-        with open(self.path / "scalars.jsonl", "a") as file:
-            file.write(json.dumps(line, default=float) + "\n")
+            # Only text holds a double brace, and mmengine would substitute it.
+            file.write("".join(lines).replace("{{", r"\x7b\x7b").encode())

@@ -9,9 +9,11 @@ from ..ops.norm import Norm, batch_norm_act
 from ..sparse.tensor import SparseTensor
 from .conv import Convolution
 from .layer import SparseModule
-from .sync_norm import SparseBatchNorm, SparseSyncBatchNorm
+from .sync_norm import DenseSyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm
 
-_OTHER_NORMS = frozenset({nn.SyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm})
+_OTHER_NORMS = frozenset(
+    {nn.SyncBatchNorm, DenseSyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm}
+)
 
 
 def unwatched(module: nn.Module) -> bool:

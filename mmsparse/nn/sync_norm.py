@@ -1,8 +1,9 @@
-"""Batch norm of sparse tensors, within one process or across several."""
+"""Batch norm within one process or across several."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops.norm import Norm, batch_norm_act
 from ..sparse.tensor import SparseTensor
@@ -43,13 +44,30 @@ class SparseSyncBatchNorm(SparseBatchNorm):
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """As torch's, except that a norm of sparse tensors remains one. Tensors are shared."""
         if isinstance(module, SparseBatchNorm):
-            options = module.eps, module.momentum, module.affine, module.track_running_stats
-            norm = cls(module.num_features, *options, process_group).train(module.training)
-            norm._parameters.update(module._parameters)
-            norm._buffers.update(module._buffers)
-            return norm
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            return synced(cls, module, process_group)
+        if isinstance(module, _BatchNorm):
             return nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for name, child in list(module.named_children()):
             module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
         return module
+
+
+class DenseSyncBatchNorm(_BatchNorm):
+    """torch's `SyncBatchNorm` of (N, C, ...) tensors, on the CPU as well."""
+
+    process_group: Any = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        last = x.movedim(1, -1)
+        rows = batch_norm_act(last.reshape(-1, self.num_features), Norm.of(self))
+        return rows.view(last.shape).movedim(-1, 1)
+
+
+def synced(kind: type[_BatchNorm], module: _BatchNorm, process_group: Any) -> _BatchNorm:
+    """A synchronised norm of this `kind` that shares the tensors and options of `module`."""
+    options = module.eps, module.momentum, module.affine, module.track_running_stats
+    norm = kind(module.num_features, *options).train(module.training)
+    norm.process_group = process_group
+    norm._parameters.update(module._parameters)
+    norm._buffers.update(module._buffers)
+    return norm

@@ -1,0 +1,47 @@
+"""Curves of a run's losses and scores."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from mmsparse.utils.files import atomic_write
+
+Curves = Mapping[str, Mapping[int, float]]  # by name and step
+
+MAX_CURVES = 10  # in a panel; there are as many colours
+_NOT_LOSSES = {"lr", "grad_norm", "skipped", "steps_per_second"}
+
+
+def draw_curves(path: Path, train: Curves | None, val: Curves | None) -> None:
+    """A PNG with a panel each for the losses, the learning rate and the scores."""
+    train, val = train or {}, val or {}
+    # Short names are the summaries, and long ones their parts.
+    scores = sorted(val, key=lambda name: name.count("/"))
+    panels = {
+        "Loss": {name: curve for name, curve in train.items() if name not in _NOT_LOSSES},
+        "Learning rate": {name: train[name] for name in train.keys() & {"lr"}},
+        "Validation, %": {name: val[name] for name in scores},
+    }
+    panels = {title: curves for title, curves in panels.items() if curves}
+    figure = Figure(figsize=(4.6 * len(panels), 3.8))
+    figure.subplots_adjust(left=0.16 / len(panels), right=0.985, bottom=0.13, wspace=0.24)
+    for index, (title, curves) in enumerate(panels.items(), 1):
+        _draw_panel(figure.add_subplot(1, len(panels), index), title, curves)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def _draw_panel(axes: Any, title: str, curves: Curves) -> None:
+    names = list(curves)[:MAX_CURVES]
+    lines = [
+        axes.plot(*zip(*curves[name].items(), strict=True), ".-", markersize=4)[0] for name in names
+    ]
+    axes.set(title=title, xlabel="step")
+    axes.grid(alpha=0.3)
+    if title == "Loss" and any(value > 0 for name in names for value in curves[name].values()):
+        axes.set_yscale("log", nonpositive="mask")
+    if names != ["lr"]:
+        # Class names are the user's text, not formulas.
+        axes.legend(lines, [name.replace("$", r"\$") for name in names], fontsize=7)
