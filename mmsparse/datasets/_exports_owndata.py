@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mmsparse.datasets.folder import FolderDataset
+
+__all__ = ["FolderDataset"]

@@ -1,12 +1,13 @@
 """What all datasets and all transforms have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from mmsparse.datasets.encoding import Encoding
 from mmsparse.registry import TRANSFORMS
 from mmsparse.utils.checks import check_classes
 from mmsparse.utils.files import StrPath
@@ -14,6 +15,7 @@ from mmsparse.utils.progress import track
 
 Sample = dict[str, Any]
 Seed = int | Sequence[int]
+T = TypeVar("T")
 
 MAX_REPORTED = 10
 
@@ -61,7 +63,8 @@ class LidarDataset(ABC):
             transform(sample, rng, self)
         if "boxes" in sample:
             wanted = sample["labels"] >= 0
-            sample["boxes"], sample["labels"] = sample["boxes"][wanted], sample["labels"][wanted]
+            for key in sample.keys() & {"boxes", "labels", "velocities"}:
+                sample[key] = sample[key][wanted]
         return sample
 
     def check(self) -> None:
@@ -69,23 +72,13 @@ class LidarDataset(ABC):
 
         Call it before starting workers, so that they share those instead of each building its own.
         """
-        problems = []
-        for frame in track(self.ids, "Checking the data"):
-            for check_file in self._file_checks(frame):
-                try:
-                    check_file()
-                except OSError as error:
-                    missing = isinstance(error, FileNotFoundError)
-                    problems.append(f"{error.filename}: {'missing' if missing else error.strerror}")
-                except ValueError as error:
-                    problems.append(str(error))
-        if problems:
-            lines = problems[:MAX_REPORTED]
-            if len(problems) > MAX_REPORTED:
-                lines.append(f"and {len(problems) - MAX_REPORTED} more")
-            count = "1 file" if len(problems) == 1 else f"{len(problems)} files"
-            raise ValueError("\n  ".join([f"{count} of the dataset cannot be used:", *lines]))
+        check_files(self.ids, self._file_checks)
         self._prepare()
+
+    @classmethod
+    def encoding(cls, settings: Mapping[str, Any], in_channels: int) -> Encoding:
+        """How any cloud is made to look like this dataset's, given its section of a config."""
+        return Encoding({"intensity": 1} if in_channels > 3 else {})
 
     def _prepare(self) -> None:
         if not self._prepared:
@@ -107,6 +100,28 @@ class LidarDataset(ABC):
     def _file_checks(self, frame: str) -> Iterator[Callable[[], object]]:
         """For each file of `frame`, a quick call that raises if the file is unfit."""
         return iter(())
+
+
+def check_files(
+    frames: Collection[T], checks_of: Callable[[T], Iterable[Callable[[], object]]]
+) -> None:
+    """Makes every call that `checks_of` gives, and names their faults in one ValueError."""
+    problems = []
+    for frame in track(frames, "Checking the data"):
+        for check_file in checks_of(frame):
+            try:
+                check_file()
+            except OSError as error:
+                why = "missing" if isinstance(error, FileNotFoundError) else error.strerror
+                problems.append(f"{error.filename}: {why}" if error.filename else str(error))
+            except ValueError as error:
+                problems.append(str(error))
+    if problems:
+        lines = problems[:MAX_REPORTED]
+        if len(problems) > MAX_REPORTED:
+            lines.append(f"and {len(problems) - MAX_REPORTED} more")
+        count = "1 file" if len(problems) == 1 else f"{len(problems)} files"
+        raise ValueError("\n  ".join([f"{count} of the dataset cannot be used:", *lines]))
 
 
 def find_folder(data_root: StrPath, candidates: Sequence[str], dataset: str) -> Path:

@@ -1,12 +1,15 @@
 """SemanticKITTI, in its official layout."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, find_folder
+from mmsparse.datasets.encoding import Encoding
 from mmsparse.io.scans import check_point_labels, count_points, read_labelled_scan
 from mmsparse.registry import DATASETS
 from mmsparse.utils.checks import class_indices
@@ -41,6 +44,7 @@ SEQUENCES = {
     "test": tuple(range(11, 22)),
 }
 _UNKNOWN = -2
+_WRITTEN_IDS = {"other-vehicle": 20}  # elsewhere the first
 
 
 @DATASETS.register_module()
@@ -72,6 +76,12 @@ class SemanticKittiDataset(LidarDataset):
         self._label_of_id[np.concatenate([IGNORED_IDS, *raw_ids])] = -1
         for label, index in enumerate(class_indices(self.classes, list(RAW_IDS), "SemanticKITTI")):
             self._label_of_id[list(raw_ids[index])] = label
+
+    @classmethod
+    def encoding(cls, settings: Mapping[str, Any], in_channels: int) -> Encoding:
+        ids = [_WRITTEN_IDS.get(name, raw[0]) for name, raw in RAW_IDS.items()]
+        order = class_indices(settings.get("classes", RAW_IDS), list(RAW_IDS), "SemanticKITTI")
+        return replace(super().encoding(settings, in_channels), values=tuple(ids[i] for i in order))
 
     def _list_frames(self) -> list[str]:
         frames, absent = [], []

@@ -62,14 +62,7 @@ class RunConfig:
             raise ValueError(f"amp must be float16, bfloat16 or False, not {self.amp!r}")
 
     def torch_device(self) -> torch.device:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        choices = ["cpu", *(["cuda"] if count else []), *(f"cuda:{i}" for i in range(count))]
-        if self.device is not None and self.device not in choices:
-            raise ValueError(f"device is {self.device}, but this machine has {', '.join(choices)}")
-        device = torch.device(self.device or ("cuda" if count else "cpu"))
-        if device.type == "cuda" and device.index is None:
-            return torch.device("cuda", torch.cuda.current_device())
-        return device
+        return choose_device(self.device)
 
     def amp_dtype(self, device: torch.device) -> torch.dtype | None:
         """The type to autocast to. The CPU always computes in float32."""
@@ -82,6 +75,18 @@ class RunConfig:
 
 
 _SETTINGS = [setting.name for setting in fields(RunConfig)[2:]]
+
+
+def choose_device(name: str | None) -> torch.device:
+    """By default the GPU, if there is one."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    choices = ["cpu", *(["cuda"] if count else []), *(f"cuda:{i}" for i in range(count))]
+    if name is not None and name not in choices:
+        raise ValueError(f"device is {name}, but this machine has {', '.join(choices)}")
+    device = torch.device(name or ("cuda" if count else "cpu"))
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def load_config(

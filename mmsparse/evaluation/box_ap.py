@@ -51,6 +51,7 @@ class BoxAPMetric(Metric):
         present = np.flatnonzero(totals)
 
         flat: Scores = {}
+        found = np.bincount(labels, minlength=len(self.classes))
         for kind, measure in (("bev", iou_bev), ("3d", iou_3d)):
             pairs = overlapping_pairs(truths, truth_counts, boxes, counts, measure)
             label = labels[pairs.detection]
@@ -65,14 +66,16 @@ class BoxAPMetric(Metric):
             aps = [_area(right[labels == c], scores[labels == c], totals[c]) for c in present]
             flat |= {f"{self.classes[c]}/{kind}_AP": ap for c, ap in zip(present, aps, strict=True)}
             flat[f"mean/{kind}_AP"] = float(np.mean(aps))
+        recalls = 100 * np.bincount(labels[right], minlength=len(totals)) / totals.clip(1)  # in 3D
 
         def aps_of(name: str) -> list[float | None]:
             return [flat.get(f"{name}/bev_AP"), flat.get(f"{name}/3d_AP")]
 
-        table: Table = [["", "boxes", "IoU", "BEV AP", "3D AP"]]
-        for name, total, threshold in zip(self.classes, totals, self._thresholds, strict=True):
-            table.append([name, str(total), threshold, *aps_of(name)])
-        return flat, [*table, ["mean", "", "", *aps_of("mean")]]
+        table: Table = [["", "boxes", "found", "IoU", "3D recall", "BEV AP", "3D AP"]]
+        for c, name in enumerate(self.classes):
+            row = [name, str(totals[c]), str(found[c]), self._thresholds[c]]
+            table.append([*row, recalls[c] if totals[c] else None, *aps_of(name)])
+        return flat, [*table, ["mean", "", "", "", "", *aps_of("mean")]]
 
 
 def _area(right: np.ndarray, scores: np.ndarray, truths: int) -> float:

@@ -11,7 +11,8 @@ class SegmentationMetric(Metric):
     """IoU of each class, their mean and point accuracy, over all points not labelled -1.
 
     Keys are `car/IoU`, `mIoU` and `accuracy`. A class that is neither true nor predicted for any
-    such point is left out. A predicted -1 counts as wrong.
+    such point is left out. A predicted -1 counts as wrong. The table also has the mIoU of always
+    guessing the commonest class.
 
     Args:
         classes: The names of the labels.
@@ -42,4 +43,7 @@ class SegmentationMetric(Metric):
             "accuracy": float(100 * both.sum() / true.sum()),
         }
         table.extend([name, "", value] for name, value in overall.items())
+        # What always guessing the commonest class scores. Its IoU is its share, and the rest is 0.
+        guessed = float(100 * true.max() / true.sum() / np.count_nonzero(true))
+        table.append([f"mIoU of always {self.classes[true.argmax()]}", "", guessed])
         return overall | scores, table

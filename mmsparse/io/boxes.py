@@ -36,8 +36,11 @@ class Boxes:
         return len(self.names)
 
 
-def read_boxes(path: StrPath) -> Boxes:
-    """Reads text lines, KITTI's objects, or the JSON of labelCloud, SUSTechPOINTS or mmsparse."""
+def read_boxes(path: StrPath, wrap: bool = True) -> Boxes:
+    """Reads text lines, KITTI's objects, or the JSON of labelCloud, SUSTechPOINTS or mmsparse.
+
+    `wrap` brings each yaw between -pi and pi.
+    """
     path = Path(path)
     if path.suffix.lower() not in BOX_SUFFIXES:
         raise ValueError(f"{path}: boxes are read from {' '.join(BOX_SUFFIXES)}")
@@ -45,7 +48,7 @@ def read_boxes(path: StrPath) -> Boxes:
     for row in rows:
         _check(row)
     boxes = np.array([row.box for row in rows], np.float64).reshape(-1, 7)
-    outside = np.abs(boxes[:, 6]) > np.pi
+    outside = wrap & (np.abs(boxes[:, 6]) > np.pi)
     boxes[outside, 6] = (boxes[outside, 6] + np.pi) % (2 * np.pi) - np.pi
     scores = _filled([row.score for row in rows], 1.0)  # a box that someone drew is certain
     velocities = _filled([row.velocity for row in rows], (0.0, 0.0))

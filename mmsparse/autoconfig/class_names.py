@@ -1,0 +1,58 @@
+"""Names for the numbers of point labels."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from mmsparse.autoconfig.survey import Survey
+from mmsparse.io import read_class_names
+
+# The standard classes of LAS 1.4.
+ASPRS = {
+    1: "unclassified",
+    2: "ground",
+    3: "low vegetation",
+    4: "medium vegetation",
+    5: "high vegetation",
+    6: "building",
+    7: "low noise",
+    9: "water",
+    10: "rail",
+    11: "road surface",
+    13: "wire guard",
+    14: "wire conductor",
+    15: "transmission tower",
+    16: "wire connector",
+    17: "bridge deck",
+    18: "high noise",
+}
+_NUMBER_FIRST = re.compile(r"(?P<value>-?\d+)[\s,;:=|]+(?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[\t,;:=|]\s*(?P<value>-?\d+)")
+
+
+def uses_asprs(survey: Survey) -> bool:
+    is_las = all(cloud.frame.cloud.suffix.lower() in (".las", ".laz") for cloud in survey.clouds)
+    by_field = survey.reader.encoding.label_field == "classification"
+    return is_las and by_field and not survey.layout.class_lists
+
+
+def name_values(survey: Survey, values: Iterable[Any]) -> dict[Any, str]:
+    lists = survey.layout.class_lists
+    known = read_class_list(lists[0]) if lists else ASPRS if uses_asprs(survey) else {}
+    return {v: v if isinstance(v, str) else known.get(v, f"class {v}") for v in values}
+
+
+def read_class_list(path: Path) -> dict[int, str]:
+    """labelCloud's _classes.json, or lines of a number and a name, or of names counted from 0."""
+    if path.suffix.lower() == ".json":
+        return read_class_names(path)
+    text = path.read_text("utf-8-sig", "replace")
+    lines = [line.strip(" \t,;") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = [pattern.fullmatch(line.replace('"', "")) for line in lines]
+        numbered = [match for match in matches if match]
+        if numbered and all(matches[-len(numbered) :]) and 2 * len(numbered) >= len(lines):
+            return {int(match["value"]): match["name"] for match in numbered}  # below any title
+    return {value: line.strip('"') for value, line in enumerate(lines)}

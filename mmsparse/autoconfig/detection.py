@@ -1,0 +1,225 @@
+"""A config for boxes."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmsparse.autoconfig.box_checks import (
+    RARE_BOXES,
+    Objects,
+    count_classes,
+    inspect_boxes,
+    warn_of_mistakes,
+)
+from mmsparse.autoconfig.survey import Survey, spread, survey
+from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
+from mmsparse.datasets.encoding import Encoding
+from mmsparse.datasets.folder.layout import Frame, Layout
+from mmsparse.datasets.folder.reading import Reader
+from mmsparse.engine import tree
+from mmsparse.evaluation.base import Table, format_table
+from mmsparse.io import Boxes, PointCloud, read_points
+from mmsparse.utils.checks import relabelling
+
+MAX_CLASSES = 64
+VOXELS_PER_OBJECT = 8  # across the narrowest class
+MAX_SIDE, MAX_LEVELS = 768, 28  # voxels along a side of a square range, and up it
+BLOCK_VOXELS = 256
+CELL = 4  # voxels along a cell of the detector's map
+MEASURED_CLOUDS = 200
+TRAINED_SAMPLES = 4000  # in all epochs together
+
+
+class Placed(NamedTuple):
+    """Where things lie in the model's frame."""
+
+    boxes: np.ndarray  # (G, 7)
+    labels: np.ndarray  # (G,)
+    bounds: np.ndarray  # (2, 3) of most of a typical cloud's points
+    most_boxes: int  # in one sample
+    most_points: int
+
+
+def propose(layout: Layout, reader: Reader) -> Proposal:
+    def inspect(frame: Frame, cloud: PointCloud) -> Objects:
+        return inspect_boxes(cloud.xyz, *reader.boxes(frame))
+
+    found = survey(layout, reader, inspect)
+    objects = Objects(*map(np.concatenate, zip(*(c.found for c in found.clouds), strict=True)))
+    if not len(objects.boxes):
+        raise ValueError(f"the label files in {layout.root} hold no box")
+    warn_of_mistakes(found, objects)
+    counts = count_classes(objects.names)
+    if len(counts) > MAX_CLASSES:
+        raise ValueError(f"the boxes have {len(counts)} class names; the limit is {MAX_CLASSES}")
+    classes = list(counts)
+    labels = relabelling(objects.names.tolist(), classes)
+    sizes = np.array([np.median(objects.boxes[labels == c, 3:6], 0) for c in range(len(classes))])
+
+    common = np.array(list(counts.values())) >= min(RARE_BOXES, max(counts.values()))
+    finest = sizes[common, :2].min() / VOXELS_PER_OBJECT
+    encoding = _framing(found, finest, np.hypot(*sizes[:, :2].T).max())
+    placed = _place(found, encoding, classes)
+    voxel_size, point_range = _grid(placed, finest, sizes, encoding.block_size)
+    anchors = {name: _anchor(sizes[c], placed, c, voxel_size[0]) for c, name in enumerate(classes)}
+
+    settings: dict[str, Any] = {"recentre": True} if encoding.recentre else {}
+    settings = {"block_size": encoding.block_size} if encoding.block_size else settings
+    data = Data(found, classes, **settings, box_z=reader.box_z, yaw_unit=reader.yaw_unit)
+
+    table: Table = [["class", "boxes", "median points", "length", "width", "height"]]
+    for c, name in enumerate(classes):
+        inside = np.median(objects.inside[labels == c])
+        table.append([name, f"{counts[name]:,}", f"{inside:,.0f}", *sizes[c].tolist()])
+    empty = sum(not len(cloud.found.boxes) for cloud in found.clouds)
+    report = (
+        f"Detection: {len(found.clouds)} clouds, {empty} of them without objects\n\n"
+        f"{format_table(table)}\n\n"
+        f"Range {literal(point_range)}, voxels of {literal(voxel_size)}; {data.split}"
+    )
+    shown = max(found.filled(), key=lambda cloud: len(cloud.found.boxes))
+    boxes = Boxes(shown.found.boxes, shown.found.names.tolist(), None)
+    preview = {"cloud": read_points(shown.frame.cloud), "boxes": boxes}
+    return Proposal(_text(data, anchors, voxel_size, point_range, placed), report, preview)
+
+
+def _framing(found: Survey, finest: float, longest: float) -> Encoding:
+    if found.share_a_frame():
+        return Encoding()
+    block = round_size(max(BLOCK_VOXELS * finest, 3 * longest))
+    widest = found.extents()[:, :2].max()
+    cut = widest > (2 * block if found.too_few_to_split() else max(2 * MAX_SIDE * finest, block))
+    return Encoding(recentre=True, block_size=block if cut else None)
+
+
+def _place(found: Survey, encoding: Encoding, classes: list[str]) -> Placed:
+    if encoding.recentre:
+        reader = replace(found.reader, encoding=encoding)
+        boxed = [cloud for cloud in found.filled() if len(cloud.found.boxes)] or found.filled()
+        parts = [
+            (p.boxes, p.values, np.percentile(p.points[:, :3], [1, 99], axis=0), len(p.points))
+            for cloud in spread(boxed, MEASURED_CLOUDS)
+            for p in reader.pieces(cloud.frame)
+        ]
+    else:
+        parts = [(c.found.boxes, c.found.names, c.bounds, c.size) for c in found.filled()]
+    boxes, names, bounds, sizes = zip(*parts, strict=True)
+    if not any(map(len, boxes)):
+        raise ValueError("only empty clouds have boxes")
+    labels = relabelling(np.concatenate(names).tolist(), classes)
+    all_boxes = np.concatenate(boxes).astype(np.float64)
+    return Placed(all_boxes, labels, np.median(bounds, 0), max(map(len, boxes)), max(sizes))
+
+
+def _grid(
+    placed: Placed, finest: float, sizes: np.ndarray, block: float | None
+) -> tuple[list[float], list[float]]:
+    """The voxel size and the point range."""
+    boxes = placed.boxes
+    reach = np.hypot(boxes[:, 3], boxes[:, 4])[:, None] / 2
+    if block:
+        high = np.full(2, block / 2 + np.percentile(reach, 99))
+        low = -high
+    else:
+        low = np.minimum(np.percentile(boxes[:, :2] - reach, 0.5, axis=0), placed.bounds[0, :2])
+        high = np.maximum(np.percentile(boxes[:, :2] + reach, 99.5, axis=0), placed.bounds[1, :2])
+        high[1] = max(high[1], -low[1])  # training flips y
+        low[1] = -high[1]
+    across = round_size(max(finest, np.sqrt((high - low).prod()) / MAX_SIDE))
+    step = 2 * CELL * across
+    low, high = np.floor(low / step) * step, np.ceil(high / step) * step
+
+    spare = sizes[:, 2].min() / 4
+    bottom = np.percentile(boxes[:, 2], 1) - spare
+    top = np.percentile(boxes[:, 2] + boxes[:, 5], 99) + spare
+    up = round_size(max(sizes[:, 2].min() / VOXELS_PER_OBJECT, (top - bottom) / MAX_LEVELS))
+    bounds = [*low, np.floor(bottom / up) * up, *high, np.ceil(top / up) * up]
+    return [across, across, up], [float(f"{bound:.6g}") + 0.0 for bound in bounds]
+
+
+def _anchor(size: np.ndarray, placed: Placed, label: int, voxel: float) -> dict[str, Any]:
+    own = placed.boxes[placed.labels == label]
+    z = np.median((own if len(own) else placed.boxes)[:, 2])
+    # No anchor overlaps a small object by much, as they stand a cell apart.
+    iou = [0.45, 0.6] if size[:2].min() >= 3 * CELL * voxel else [0.25, 0.4]
+    return {"size": [float(f"{side:.3g}") for side in size], "z": float(f"{z:.3g}"), "iou": iou}
+
+
+def _pipeline(data: Data, point_range: list[float]) -> list[str]:
+    upright = data.settings.get("recentre") or data.settings.get("block_size")
+    angle = 3.1416 if upright else 0.4
+    both_ways = upright or abs(point_range[0] + point_range[3]) < point_range[3] / 2
+    steps = [
+        f'dict(type="RandomFlip", y=0.5{", x=0.5" if both_ways else ""})',
+        f'dict(type="RandomRotate", angle_range=[-{angle}, {angle}])',
+        'dict(type="RandomScale", scale_range=[0.95, 1.05])',
+        'dict(type="FilterRange", point_range="${point_range}")',
+        'dict(type="ShufflePoints")',
+    ]
+    # Objects are pasted where they stood, which needs the same ground in every cloud.
+    return (
+        steps
+        if upright
+        else ['dict(type="PasteObjects", fill_to=dict.fromkeys(anchors, 6))', *steps]
+    )
+
+
+def _text(
+    data: Data,
+    anchors: dict[str, dict[str, Any]],
+    voxel_size: list[float],
+    point_range: list[float],
+    placed: Placed,
+) -> str:
+    rows = [
+        f"    {tree.quote(name)}: dict(size={one['size']}, z={one['z']}, iou={one['iou']}),"
+        for name, one in anchors.items()
+    ]
+    block = data.settings.get("block_size")
+    cutting = f"\nblock_size = {literal(block)}  # clouds are cut into columns this wide"
+    max_boxes = max(100, 3 * placed.most_boxes)
+    voxels = int(np.clip(round_size(2 * placed.most_points), 40_000, 400_000))
+    epochs = int(np.clip(TRAINED_SAMPLES / len(data.train), 10, 1000))
+    newline = "\n"
+    return f"""\
+{data.header()}
+
+# Each class: its usual length, width and height, the z of its bottom, and the overlaps below
+# which an anchor is background and from which it is the object. Other classes are ignored.
+anchors = {{
+{newline.join(rows)}
+}}
+{classes_line("anchors", anchors)}
+{data.fields()}
+point_range = {literal(point_range)}  # the lowest x, y, z, then the highest
+voxel_size = {literal(voxel_size)}{cutting if block else ""}
+
+_norm = dict(norm_momentum=0.05)
+model = dict(
+    type="VoxelDetector",
+    classes="${{classes}}",
+    point_range="${{point_range}}",
+    voxel_size="${{voxel_size}}",
+    in_channels=3 + len(fields),
+    max_voxels=[{voxels}, {voxels}],
+    middle_encoder=dict(
+        _norm, type="SparseEncoder", channels=[16, 32, 32], layers=[1, 2, 2], final_channels=16
+    ),
+    backbone=dict(_norm, type="BEVBackbone", channels=[32, 64], layers=[2, 3], strides=[1, 2]),
+    neck=dict(_norm, type="BEVNeck", channels=[32, 32]),
+    bbox_head=dict(
+        type="AnchorHead",
+        anchors="${{anchors}}",
+        centred=True,
+        own_class_only=True,
+        candidates={10 * max_boxes},
+        max_boxes={max_boxes},
+    ),
+)
+
+{data.datasets(_pipeline(data, point_range), ["block_size"])}
+metric = dict(type="BoxAPMetric", classes="${{classes}}", iou_threshold=0.5)
+
+{recipe(epochs, batch_size=2)}
+"""

@@ -1,0 +1,199 @@
+"""A config for point labels."""
+
+import warnings
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmsparse.autoconfig.class_names import name_values, uses_asprs
+from mmsparse.autoconfig.survey import Survey, spread, survey, warn_of
+from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
+from mmsparse.datasets.folder.layout import Frame, Layout
+from mmsparse.datasets.folder.reading import Reader
+from mmsparse.engine import tree
+from mmsparse.evaluation.base import Table, format_table
+from mmsparse.io import PointCloud, read_points
+
+MAX_CLASSES = 256
+RARE_POINTS, RARE_SHARE = 5000, 0.0005  # a class below both is left out
+POINTS_PER_VOXEL = 2.0
+MEASURED_POINTS, MEASURED_CLOUDS = 100_000, 24  # of those that the voxel size is found on
+BLOCK_VOXELS = 40  # along a side
+WHOLE_POINTS = 300_000  # larger clouds are cut up
+TRAINED_POINTS = 20_000_000  # in all epochs together: a few minutes of a CPU
+
+
+class Labels(NamedTuple):
+    counts: dict[Any, int]
+    voxel: float | None
+
+
+def propose(layout: Layout, reader: Reader) -> Proposal:
+    labelled = [frame for frame in layout.frames if reader.is_labelled(frame)]
+    measured = {frame.name for frame in spread(labelled, MEASURED_CLOUDS)}
+
+    def inspect(frame: Frame, cloud: PointCloud) -> Labels:
+        values, counts = np.unique(reader.point_values(frame, cloud), return_counts=True)
+        voxel = voxel_size(cloud.xyz) if frame.name in measured else None
+        return Labels(dict(zip(values.tolist(), counts.tolist(), strict=True)), voxel)
+
+    found = survey(layout, reader, inspect)
+    counts: Counter[Any] = sum((Counter(cloud.found.counts) for cloud in found.clouds), Counter())
+    names, unused = _classes(found, counts)
+    label_values = _by_name({v: name for v, name in names.items() if v not in unused})
+    voxel, block = _sizes(found)
+    # Ground and what grows on it differ in height by less than the points' spacing.
+    flat = np.median(found.extents()[:, 2] / found.extents()[:, :2].max(1).clip(1e-9)) < 0.5
+    sizes = [voxel, voxel, voxel / 2 if flat and not found.share_a_frame() else voxel]
+    placing = {"block_size": block} if block else {"recentre": not found.share_a_frame()}
+    label_field = {"label_field": field} if (field := reader.encoding.label_field) else {}
+    data = Data(found, list(label_values), label_values=label_values, **label_field, **placing)
+
+    points = sum(cloud.size for cloud in found.clouds)
+    per_sample = points * 0.8 / len(set(data.train.ids))
+    batch_size = int(np.clip(round(10_000 / per_sample), 2, 8))
+    epochs = TRAINED_POINTS / per_sample / len(data.train)
+    epochs = int(max(min(epochs, 2000 * batch_size / len(data.train)), 10))
+
+    rows = [f"    {tree.quote(name)}: {literal(value)}," for name, value in label_values.items()]
+    rows += [f"    # {tree.quote(names[v])}: {literal(v)},  # {why}" for v, why in unused.items()]
+    table: Table = [["class", "value", "points", "%", ""]]
+    for value, name in names.items():
+        share, note = 100 * counts[value] / points, "left out" if value in unused else ""
+        table.append([name, str(value), f"{counts[value]:,}", share, note])
+    cutting = f"in blocks of {block:g}" if block else "whole"
+    report = (
+        f"Segmentation: {len(found.clouds)} clouds, {points:,} points, labels in "
+        f"{f'the field {field}' if field else 'files of their own'}\n\n{format_table(table)}\n\n"
+        f"Voxels of {literal(sizes)}, clouds {cutting}; {data.split}"
+    )
+    text = _text(data, rows, sizes, block, recipe(epochs, batch_size))
+    return Proposal(text, report, _preview(found, names))
+
+
+def voxel_size(xyz: np.ndarray) -> float | None:
+    """The size at which a voxel has about `POINTS_PER_VOXEL` distinct points."""
+    if len(xyz) > MEASURED_POINTS * 2:  # a patch, as thinning would change the density
+        distance = np.abs(xyz[:, :2] - xyz[len(xyz) // 2, :2]).max(1)
+        xyz = xyz[np.argpartition(distance, MEASURED_POINTS)[:MEASURED_POINTS]]
+    if len(xyz) < 10 or not (span := np.ptp(np.percentile(xyz, [1, 99], axis=0), axis=0).max()):
+        return None
+    xyz = xyz - np.median(xyz, 0)
+
+    def voxels(size: float) -> int:
+        x, y, z = np.floor(xyz / size).clip(-(2**20), 2**20 - 1).astype(np.int64).T
+        return len(np.unique((x << 42) + (y << 21) + z))
+
+    low, high = span * 1e-5, span / 8
+    wanted = voxels(low) / POINTS_PER_VOXEL
+    for _ in range(8):
+        middle = np.sqrt(low * high)
+        low, high = (middle, high) if voxels(middle) > wanted else (low, middle)
+    return float(high)
+
+
+def _sizes(found: Survey) -> tuple[float, float | None]:
+    """Of a voxel, and of a block if the clouds need cutting."""
+    voxel = round_size(
+        float(np.median([c.found.voxel for c in found.clouds if c.found.voxel] or 1))
+    )
+    if not found.too_few_to_split() and max(c.size for c in found.clouds) <= WHOLE_POINTS:
+        return voxel, None
+    # Small enough to give a handful of blocks to validate on.
+    area = found.extents()[:, :2].prod(1).sum()
+    return voxel, round_size(max(min(BLOCK_VOXELS * voxel, np.sqrt(area / 16)), 4 * voxel))
+
+
+def _classes(found: Survey, counts: Counter[Any]) -> tuple[dict[Any, str], dict[Any, str]]:
+    """The name of each value, and why some are left out."""
+    if len(counts) > MAX_CLASSES:
+        raise ValueError(
+            f"the labels have {len(counts):,} values, more than the limit of {MAX_CLASSES} "
+            "classes; are they instance numbers, or the wrong field?"
+        )
+    if len(set(map(type, counts))) > 1:
+        raise ValueError("some clouds are labelled with numbers and others with names")
+    names, unused, rare = name_values(found, sorted(counts)), {}, []
+    for value, count in sorted(counts.items()):
+        if _means_no_label(value, counts, found):
+            unused[value] = "means no label"
+        elif count < min(RARE_POINTS, RARE_SHARE * counts.total()):
+            unused[value] = f"only {count:,} points"
+            rare.append(f"{names[value]} ({count:,})")
+    warn_of(rare, "too few points to learn, so left out of the config's classes")
+    if len(names) - len(unused) < 2:
+        raise ValueError(
+            f"the labels have fewer than two classes: their values are {sorted(counts)}"
+        )
+    unlabelled = [c.frame.name for c in found.filled() if c.found.counts.keys() <= unused.keys()]
+    warn_of(unlabelled, "no labelled point")
+    return names, unused
+
+
+def _means_no_label(value: Any, counts: Counter[Any], found: Survey) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if value == 255 and not found.layout.class_lists:
+        return max(counts.keys() - {255}, default=0) < 128
+    return value < 0 or (value == 0 and uses_asprs(found))
+
+
+def _by_name(names: dict[Any, str]) -> dict[str, Any]:
+    """Values of one name, in any letter case, are one class."""
+    spelling: dict[str, str] = {}
+    values: dict[str, list[Any]] = {}
+    for value, name in names.items():
+        if (first := spelling.setdefault(name.casefold(), name)) != name:
+            warnings.warn(f"{first} and {name} differ only in case: one class", stacklevel=1)
+        values.setdefault(first, []).append(value)
+    return {name: own if len(own) > 1 else own[0] for name, own in values.items()}
+
+
+def _preview(found: Survey, names: dict[Any, str]) -> dict:
+    frame = max(found.filled(), key=lambda cloud: len(cloud.found.counts)).frame
+    cloud = read_points(frame.cloud)
+    present, labels = np.unique(found.reader.point_values(frame, cloud), return_inverse=True)
+    return {"cloud": cloud, "labels": labels, "class_names": [names[v] for v in present.tolist()]}
+
+
+def _text(data: Data, rows: list[str], sizes: list[float], block: float | None, tail: str) -> str:
+    pipeline = [
+        'dict(type="RandomFlip", y=0.5)',
+        'dict(type="RandomRotate", angle_range=[-3.1416, 3.1416])',
+        'dict(type="RandomScale", scale_range=[0.9, 1.1])',
+        'dict(type="ShufflePoints")',
+    ]
+    cutting = f"\nblock_size = {literal(block)}  # clouds are cut into columns this wide"
+    newline = "\n"
+    return f"""\
+{data.header()}
+
+# Each class and its value in the files, or a list of values. Other points are ignored.
+label_values = {{
+{newline.join(rows)}
+}}
+{classes_line("label_values", data.settings["label_values"])}
+{data.fields()}
+voxel_size = {literal(sizes)}{cutting if block else ""}
+
+model = dict(
+    type="VoxelSegmentor",
+    classes="${{classes}}",
+    voxel_size="${{voxel_size}}",
+    in_channels=3 + len(fields),
+    backbone=dict(
+        type="MinkUNet",
+        stem_channels=16,
+        encoder_channels=[16, 32, 48, 64],
+        encoder_blocks=[1, 1, 1, 1],
+        decoder_channels=[48, 32, 32, 16],
+        decoder_blocks=[1, 1, 1, 1],
+    ),
+)
+
+{data.datasets(pipeline, ["label_values", "block_size"])}
+metric = dict(type="SegmentationMetric", classes="${{classes}}")
+
+{tail}
+"""

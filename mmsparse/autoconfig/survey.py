@@ -1,0 +1,184 @@
+"""One pass over a folder, which keeps what a config is worked out from."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmsparse.datasets.base import check_files
+from mmsparse.datasets.encoding import PER_CLOUD, Encoding, typical_top
+from mmsparse.datasets.folder.layout import Frame, Layout, holds_boxes, stated_splits
+from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
+from mmsparse.io import LABEL_FIELDS, PointCloud, read_points
+from mmsparse.io.cloud import is_whole
+
+INPUT_FIELDS = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
+FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation
+PROBED_CLOUDS = 50  # looked at for a field of labels
+_UNNAMED = (".npy", ".txt", ".xyz", ".csv", ".tsv", ".asc", ".pts")  # columns may have no names
+_COUNTS = ("return_number", "number_of_returns")  # which mean the same in every file
+
+
+@dataclass
+class Seen:
+    frame: Frame
+    size: int
+    bounds: np.ndarray  # (2, 3) of all but the outermost points; zeros if there are none
+    tops: dict[str, float]  # the typical top of each input field
+    varied: set[str]  # those that have more than one value
+    found: Any  # what the task's own inspection gave
+
+
+@dataclass
+class Survey:
+    layout: Layout
+    reader: Reader
+    clouds: list[Seen] = field(default_factory=list)  # the labelled ones
+    excluded: list[str] = field(default_factory=list)
+
+    def filled(self) -> list[Seen]:
+        return [cloud for cloud in self.clouds if cloud.size]
+
+    def extents(self) -> np.ndarray:
+        """(clouds, 3)"""
+        return np.array([cloud.bounds[1] - cloud.bounds[0] for cloud in self.filled()])
+
+    def share_a_frame(self) -> bool:
+        """Whether the clouds all lie around the origin, as a sensor's own do."""
+        centres = np.array([cloud.bounds.mean(0) for cloud in self.filled()])
+        return bool(
+            np.percentile(np.abs(centres).max(1), 90) <= 2 * np.median(self.extents().max(1))
+        )
+
+    def states_validation(self) -> bool:
+        names = {cloud.frame.name for cloud in self.clouds}
+        return any(frame.name in names for frame in stated_splits(self.layout).get("val", ()))
+
+    def too_few_to_split(self) -> bool:
+        return len(self.clouds) < FEW_CLOUDS and not self.states_validation()
+
+    def fields(self) -> dict[str, float | str]:
+        """The fields that every cloud has, with scales that bring them near 1."""
+        scales: dict[str, float | str] = {}
+        for name in INPUT_FIELDS:
+            tops = [cloud.tops.get(name) for cloud in self.filled()]
+            live = [top for top in tops if top]
+            if None in tops or not live or name == self.reader.encoding.label_field:
+                continue
+            if any(name in cloud.varied for cloud in self.clouds):
+                alike = max(live) <= 4 * min(live) or name in _COUNTS
+                scales[name] = _full_scale(max(live)) if alike else PER_CLOUD
+        return scales
+
+
+def _full_scale(top: float) -> float:
+    usual = (full for full in (1, 255, 65535) if full / 3 <= top <= full)
+    return next(usual, float(f"{top:.2g}"))
+
+
+def choose_reader(layout: Layout, task: str | None, label_field: str | None) -> Reader:
+    """Boxes if the folder has any, else files of point labels, else a field of the clouds."""
+    root, frames = layout.root, layout.frames
+    if (root / "training/label_2").is_dir() and (root / "training/calib").is_dir():
+        raise ValueError(f"{root} is in KITTI's layout, which KittiDataset reads as it is")
+    boxed, labelled = any(f.boxes for f in frames), any(f.point_labels for f in frames)
+    if label_field and task == DETECTION:
+        raise ValueError("--label-field is for segmentation")
+    if task == DETECTION and not boxed:
+        raise ValueError(f"no cloud in {root} has a file of boxes{_hint(layout)}")
+    if boxed and not label_field and task != SEGMENTATION:
+        if labelled and not task:
+            warnings.warn("there are point labels too; --task segmentation uses them", stacklevel=1)
+        return Reader(DETECTION, Encoding())
+    if not label_field and not labelled:
+        label_field = _find_label_field(layout)
+    return Reader(SEGMENTATION, Encoding(label_field=label_field and label_field.lower()))
+
+
+def _hint(layout: Layout) -> str:
+    stray = f"; {layout.stray_labels[0]} matches none" if layout.stray_labels else ""
+    return f" (labels need the name of their cloud{stray})"
+
+
+def _find_label_field(layout: Layout) -> str:
+    seen: set[str] = set()
+    single = []  # fields with one value in a cloud, which may differ in the next
+    for frame in spread(layout.frames, PROBED_CLOUDS):
+        fields = read_points(frame.cloud).fields
+        seen |= fields.keys()
+        for name in LABEL_FIELDS:
+            if len(values := np.unique(fields.get(name, ()))) > 1:
+                return name
+            single += [(name, value) for value in values.tolist()]
+    for name, count in Counter(name for name, _ in set(single)).items():
+        if count > 1:
+            return name
+    last = next(reversed(fields), "blue")
+    if frame.cloud.suffix.lower() in _UNNAMED and re.fullmatch(r"intensity|column_\d+", last):
+        values = np.unique(fields[last])
+        if 1 < len(values) <= 64 and (values.dtype.kind in "US" or is_whole(values).all()):
+            warnings.warn(
+                f"taking the last column for labels, as --label-field {last}", stacklevel=1
+            )
+            return last
+    raise ValueError(
+        f"found no labels for the {len(layout.frames)} clouds in {layout.root}{_hint(layout)}. If "
+        f"a field has them, give --label-field; the clouds have "
+        + ", ".join(["x, y, z", *sorted(seen)])
+    )
+
+
+def spread(items: Sequence[Any], most: int) -> Sequence[Any]:
+    """At most so many, from all parts of `items`."""
+    return items[:: -(-len(items) // most) or 1]
+
+
+def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud], Any]) -> Survey:
+    """Reads every labelled cloud, and names all the unreadable files in one error."""
+    result, label_field = Survey(layout, reader), reader.encoding.label_field
+    fields_seen: set[str] = set()
+
+    def look(frame: Frame) -> None:
+        cloud = read_points(frame.cloud)
+        fields_seen.update(cloud.fields)
+        if label_field and label_field not in cloud.fields and len(cloud.xyz):
+            result.excluded.append(frame.name)
+            return
+        size = len(cloud.xyz)
+        bounds = np.percentile(cloud.xyz, [1, 99], axis=0) if size else np.zeros((2, 3))
+        inputs = {
+            k: np.nan_to_num(v, posinf=0, neginf=0)
+            for k, v in cloud.fields.items()
+            if k in INPUT_FIELDS and v.dtype.kind in "iuf"
+        }
+        tops = {name: typical_top(values) for name, values in inputs.items()}
+        varied = {name for name, values in inputs.items() if (values != values[:1]).any()}
+        result.clouds.append(Seen(frame, size, bounds, tops, varied, inspect(frame, cloud)))
+
+    check_files([f for f in layout.frames if reader.is_labelled(f)], lambda f: [partial(look, f)])
+    if result.excluded and not result.clouds:
+        raise ValueError(
+            f"no cloud has the field {label_field}, only {', '.join(sorted(fields_seen))}"
+        )
+    if not result.filled():
+        raise ValueError(f"every labelled cloud in {layout.root} is empty")
+
+    warn_of(result.excluded, f"no field {label_field}, so left out")
+    bare = [f.name for f in layout.frames if not reader.is_labelled(f) and f.split != "test"]
+    warn_of(bare, "no label file, so left out (an empty file means no objects)")
+    warn_of([cloud.frame.name for cloud in result.clouds if not cloud.size], "no points")
+    if not label_field:
+        strays = [p for p in layout.stray_labels if holds_boxes(p) == (reader.task == DETECTION)]
+        warn_of([str(p.relative_to(layout.root)) for p in strays], "labels without a cloud")
+    return result
+
+
+def warn_of(names: Sequence[str], problem: str) -> None:
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(f"{problem}: {', '.join(names[:3])}{more}", stacklevel=1)

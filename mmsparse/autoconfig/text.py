@@ -1,0 +1,141 @@
+"""The parts of a config's text that both tasks have, and saving it."""
+
+import hashlib
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmsparse.autoconfig.survey import Survey
+from mmsparse.datasets.folder import FolderDataset
+from mmsparse.engine import tree
+from mmsparse.utils.files import atomic_write
+
+_SEAL = "# `mmsparse init` replaces this file only while it is unedited: "
+_ROUND = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    text: str  # of the config
+    report: str  # for the user
+    preview: dict[str, Any]  # arguments of `draw_cloud`
+
+
+def literal(value: Any) -> str:
+    """Python for `value`, in which any text stays text."""
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{tree.quote(k)}: {literal(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, str):
+        return tree.quote(tree.escape(value))
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+
+def classes_line(table: str, names: Iterable[str]) -> str:
+    """The classes as the keys of `table`, unless one of them reads like a reference."""
+    names = list(names)
+    plain = all(tree.escape(name) == name for name in names)
+    return f"classes = {f'list({table})' if plain else literal(names)}"
+
+
+def round_size(value: float) -> float:
+    """The nearest of 1, 1.25, 1.5, 2, ... times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return float(f"{power * min(_ROUND, key=lambda step: abs(math.log(step * power / value))):.3g}")
+
+
+class Data:
+    """The arguments of the folder's dataset, and the two splits that they give."""
+
+    def __init__(self, survey: Survey, classes: list[str], **settings: Any) -> None:
+        reader, self.root = survey.reader, str(survey.layout.root)
+        by_blocks = settings.get("block_size") and survey.too_few_to_split()
+        self.settings = {"task": reader.task, "fields": survey.fields(), **settings}
+        self.settings |= {"exclude": survey.excluded} if survey.excluded else {}
+        if not survey.states_validation():
+            self.settings |= {"split_by": "blocks" if by_blocks else "files", "val_share": 0.2}
+
+        def dataset(split: str, **more: Any) -> FolderDataset:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the survey has given them
+                return FolderDataset(self.root, split, classes, **self.settings, **more)
+
+        self.balance = bool(settings.get("block_size"))
+        self.train = dataset("train", balance=self.balance)
+        unit = "blocks" if self.balance else "clouds"
+        try:
+            self.val_split, held = "val", len(dataset("val"))
+        except ValueError:
+            self.val_split, held = "train", 0
+            warnings.warn(
+                "too little data to hold any out: scores will be on training data", stacklevel=1
+            )
+        self.split = f"{len(set(self.train.ids))} {unit} for training, {held} for validation"
+
+    def header(self) -> str:
+        return f"""\
+# Written by `mmsparse init`. Edit it freely. Lengths are in the units of the clouds.
+
+data_root = {literal(self.root)}"""
+
+    def fields(self) -> str:
+        return f"""\
+# Inputs beside x, y and z, each divided by its number, or by each "cloud"'s own top value.
+fields = {literal(self.settings["fields"])}"""
+
+    def datasets(self, pipeline: Iterable[str], shared: Iterable[str]) -> str:
+        """`shared` are the settings that the config has at its top level."""
+        names = {"data_root", "classes", "fields", *shared}
+        values = {"data_root": None, "classes": None} | self.settings
+        lines = [
+            f'{k}="${{{k}}}"' if k in names else f"{k}={literal(v)}" for k, v in values.items()
+        ]
+        newline = ",\n    "
+        balance = "\n    balance=True,  # blocks with rare classes come up more often"
+        return f"""\
+# {self.split}.
+_data = dict(
+    type="FolderDataset",
+    {newline.join(lines)},
+)
+train_dataset = dict(
+    _data,
+    split="train",{balance if self.balance else ""}
+    pipeline=[
+        {f"{newline}    ".join(pipeline)},
+    ],
+)
+val_dataset = dict(_data, split="{self.val_split}")"""
+
+
+def recipe(epochs: int, batch_size: int) -> str:
+    return f"""\
+epochs = {epochs}  # sized for a CPU; more of them and a wider model do better
+batch_size = {batch_size}
+amp = "float16"  # on a GPU
+optimizer = dict(type="AdamW", lr=0.0008, betas=[0.95, 0.99], weight_decay=0.01, clip_norm=10)
+schedule = dict(type="OneCycle", peak=10, end=0.01, rise=0.2)"""
+
+
+def check_replaceable(path: Path) -> None:
+    if not path.exists():
+        return
+    body, _, digest = path.read_text("utf-8", "replace").rpartition(_SEAL)
+    if digest.strip() != _digest(body):
+        raise FileExistsError(
+            f"{path} is there, and is not as init wrote it: choose another --out, or add --force"
+        )
+
+
+def save_config(path: Path, text: str) -> None:
+    body = f"{text}\n"
+    with atomic_write(path) as file:
+        file.write(f"{body}{_SEAL}{_digest(body)}\n".encode())
+
+
+def _digest(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()[:12]

@@ -1,0 +1,140 @@
+"""How a cloud becomes a model's input. Training and prediction share it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+PER_CLOUD = "cloud"
+MAX_COORDINATE = 1e5  # of a cloud that is not recentred; float32 keeps centimetres up to here
+MAX_BLOCKS_ACROSS = 2**30
+
+
+class Block(NamedTuple):
+    rows: np.ndarray  # of the cloud's points, in their order
+    centre: np.ndarray  # (2,) x, y
+    half: np.ndarray  # (2,) half its sides
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """
+    Attributes:
+        fields: Those that follow x, y, z, each with what it is divided by: a number, or "cloud"
+            for the cloud's own 99th percentile.
+        recentre: Measure from the middle of the cloud's floor. Blocks always are.
+        block_size: Cut clouds into columns at most this wide.
+        values: What files have for each class. By default its index.
+        label_field: The field of a cloud that holds those.
+        zeros: Inputs after the fields that are 0 for a single cloud, such as the age of a sweep.
+    """
+
+    fields: Mapping[str, float | str] = field(default_factory=dict)
+    recentre: bool = False
+    block_size: float | None = None
+    values: tuple[int | str, ...] | None = None
+    label_field: str | None = None
+    zeros: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fields, Mapping):
+            raise ValueError(f"fields must be like dict(intensity=255), not {self.fields!r}")
+        for name, scale in self.fields.items():
+            if scale != PER_CLOUD and not _is_positive(scale):
+                raise ValueError(f"fields.{name} must be positive or {PER_CLOUD!r}, not {scale!r}")
+            if name.lower() == str(self.label_field).lower():
+                raise ValueError(f"{name} holds the labels, so it cannot be one of fields too")
+        if self.block_size is not None and not _is_positive(self.block_size):
+            raise ValueError(f"block_size must be positive or None, not {self.block_size!r}")
+
+    def features(self, fields: Mapping[str, np.ndarray], count: int, name: str) -> np.ndarray:
+        """(N, fields) float32. Values that are not finite become 0."""
+        features = np.empty((count, len(self.fields)), np.float32)
+        for column, (key, scale) in enumerate(self.fields.items() if count else ()):
+            values = np.nan_to_num(
+                field_of(fields, key, name).astype(np.float32), posinf=0, neginf=0
+            )
+            if scale == PER_CLOUD:
+                features[:, column] = (values / (typical_top(values) or 1)).clip(-2, 2)
+            else:
+                features[:, column] = values / scale
+        return features
+
+    def origin(self, xyz: np.ndarray, name: str) -> np.ndarray:
+        """(3,) where the model's frame lies in a cloud that is not cut up."""
+        if len(xyz) and self.recentre:
+            return floor_origin(xyz, np.percentile(xyz[:, :2], [1, 99], axis=0).mean(0))
+        if len(xyz) and np.abs(xyz).max(1).min() > MAX_COORDINATE:
+            raise ValueError(
+                f"{name} lies more than {MAX_COORDINATE:.0f} from the origin, as projected "
+                "coordinates do, but the model is for clouds around their sensor (recentre=False)"
+            )
+        return np.zeros(3)
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value) and value > 0
+
+
+def field_of(fields: Mapping[str, np.ndarray], key: str, name: str) -> np.ndarray:
+    if key.lower() not in fields:
+        raise ValueError(f"{name} has no field {key}, only {', '.join(['x, y, z', *fields])}")
+    return fields[key.lower()]
+
+
+def typical_top(values: np.ndarray) -> float:
+    return float(np.percentile(np.abs(values), 99)) if len(values) else 0.0
+
+
+def floor_origin(xyz: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """(3,) at `centre`, as low as all but the stray points of `xyz`."""
+    return np.append(centre, np.percentile(xyz[:, 2], 2))
+
+
+def localise(xyz: np.ndarray, features: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """(N, 3 + fields) float32. The origin goes first, while the coordinates are still float64."""
+    return np.concatenate([(xyz - origin).astype(np.float32), features], 1)
+
+
+class BlockGrid:
+    """Equal columns at most `size` wide that cover a cloud. Only the occupied ones are listed."""
+
+    def __init__(self, xyz: np.ndarray, size: float, name: str) -> None:
+        self.xy = xyz[:, :2]
+        self.low, high = (self.xy.min(0), self.xy.max(0)) if len(xyz) else np.zeros((2, 2))
+        counts = np.maximum(np.ceil((high - self.low) / size), 1)
+        if counts.max() > MAX_BLOCKS_ACROSS:
+            raise ValueError(f"{name} spans {counts.max():.3g} blocks of {size}; is it damaged?")
+        self.counts = counts.astype(np.int64)
+        self.step = np.maximum((high - self.low) / counts, size * 1e-6)
+
+    def cell_of(self, xy: np.ndarray) -> np.ndarray:
+        """(N, 2+) -> (N,) numbers of blocks. Places outside belong to the nearest."""
+        cell = ((xy[:, :2] - self.low) / self.step).clip(0, self.counts - 1).astype(np.int64)
+        return cell[:, 0] * self.counts[1] + cell[:, 1]
+
+    def blocks(self, cells: np.ndarray | None = None) -> dict[int, Block]:
+        """By number. `cells` may put points into other blocks than they lie in."""
+        cells = self.cell_of(self.xy) if cells is None else cells
+        order = np.argsort(cells, kind="stable")
+        numbers, starts = np.unique(cells[order], return_index=True)
+        centres = self.low + (np.stack(np.divmod(numbers, self.counts[1]), 1) + 0.5) * self.step
+        parts = zip(numbers.tolist(), np.split(order, starts[1:]), centres, strict=False)
+        return {number: Block(rows, centre, self.step / 2) for number, rows, centre in parts}
+
+    def surroundings(self, blocks: Mapping[int, Block], number: int, margin: float) -> np.ndarray:
+        """The rows of other blocks within `margin` of a block."""
+        block = blocks[number]
+        near = [blocks[n].rows for n in self._neighbours(number, margin) if n in blocks]
+        rows = np.concatenate([block.rows[:0], *near])
+        return rows[(np.abs(self.xy[rows] - block.centre) <= block.half + margin).all(1)]
+
+    def _neighbours(self, number: int, margin: float) -> Iterator[int]:
+        cell, reach = np.array(divmod(number, self.counts[1])), np.ceil(margin / self.step)
+        low = np.maximum(cell - reach, 0).astype(int)
+        high = np.minimum(cell + reach + 1, self.counts).astype(int)
+        for x in range(low[0], high[0]):
+            start = x * int(self.counts[1])
+            yield from (start + y for y in range(low[1], high[1]) if start + y != number)

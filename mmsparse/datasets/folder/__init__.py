@@ -1,0 +1,5 @@
+"""A folder of the user's own clouds and labels."""
+
+from mmsparse.datasets.folder.dataset import FolderDataset
+
+__all__ = ["FolderDataset"]

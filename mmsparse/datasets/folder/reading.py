@@ -1,0 +1,120 @@
+"""Reading a frame's files into pieces: the whole cloud, or its blocks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmsparse.datasets.encoding import BlockGrid, Encoding, field_of, floor_origin, localise
+from mmsparse.datasets.folder.layout import Frame
+from mmsparse.io import PointCloud, read_boxes, read_point_labels, read_points
+from mmsparse.utils.boxes import box_of_points, wrap_angle
+
+DETECTION, SEGMENTATION = "detection", "segmentation"
+_CHOICES = {
+    "task": (DETECTION, SEGMENTATION),
+    "box_z": ("bottom", "centre"),
+    "yaw_unit": ("radians", "degrees"),
+}
+
+
+class Piece(NamedTuple):
+    origin: np.ndarray  # (3,) float64, in the file's coordinates
+    points: np.ndarray  # (P, C) float32, from the origin
+    boxes: np.ndarray  # (G, 7) float32, likewise; none in segmentation
+    values: np.ndarray  # as the files have them: (G,) names, or (P,) numbers or names
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`FolderDataset` describes the settings."""
+
+    task: str
+    encoding: Encoding
+    box_z: str = "bottom"
+    yaw_unit: str = "radians"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be {' or '.join(choices)}, not {value!r}")
+
+    def label_files(self, frame: Frame) -> list[Path]:
+        if self.task == DETECTION:
+            return frame.boxes
+        return [] if self.encoding.label_field else frame.point_labels
+
+    def is_labelled(self, frame: Frame) -> bool:
+        in_cloud = self.task == SEGMENTATION and self.encoding.label_field
+        return bool(in_cloud or self.label_files(frame))
+
+    def boxes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+        """(G, 7) float64 boxes in our convention, and (G,) names."""
+        found = read_boxes(self._label_file(frame), wrap=False)
+        boxes = found.boxes.copy()
+        if self.box_z == "centre":
+            boxes[:, 2] -= boxes[:, 5] / 2
+        if self.yaw_unit == "degrees":
+            boxes[:, 6] = np.radians(boxes[:, 6])
+        return boxes, np.array(found.names, str)
+
+    def point_values(self, frame: Frame, cloud: PointCloud) -> np.ndarray:
+        """(N,) int64, or names. NaN becomes -1."""
+        if not len(cloud.xyz):
+            return np.zeros(0, np.int64)
+        if self.encoding.label_field:
+            values = field_of(cloud.fields, self.encoding.label_field, str(frame.cloud))
+        else:
+            values = read_point_labels(self._label_file(frame), cloud)
+        if values.dtype.kind in "USO":
+            return values.astype(str)
+        values = np.nan_to_num(values, nan=-1, posinf=-1, neginf=-1)
+        if values.dtype.kind == "f" and (broken := values[values % 1 != 0]).size:
+            raise ValueError(f"{frame.cloud}: the label {broken[0]:g} is not a whole number")
+        return values.astype(np.int64)
+
+    def pieces(self, frame: Frame) -> list[Piece]:
+        cloud, name = read_points(frame.cloud), str(frame.cloud)
+        xyz, features = cloud.xyz, self.encoding.features(cloud.fields, len(cloud.xyz), name)
+        detection = self.task == DETECTION
+        if detection:
+            boxes, values = self.boxes(frame)
+            boxes[:, 6] = wrap_angle(boxes[:, 6])
+        else:
+            boxes, values = np.zeros((0, 7)), self.point_values(frame, cloud)
+        if self.encoding.block_size is None:
+            origin = self.encoding.origin(xyz, name)
+            return [Piece(origin, localise(xyz, features, origin), moved(boxes, origin), values)]
+
+        grid = BlockGrid(xyz, self.encoding.block_size, name)
+        cells, box_cells = grid.cell_of(xyz), grid.cell_of(boxes)
+        if len(boxes):  # an object stays whole, in the block of its centre
+            owner = owners(xyz, boxes)
+            cells = np.where(owner >= 0, box_cells[owner], cells)
+        pieces = []
+        for number, (rows, centre, _) in grid.blocks(cells).items():
+            origin, own = floor_origin(xyz[rows], centre), box_cells == number
+            points = localise(xyz[rows], features[rows], origin)
+            kept = values[own if detection else rows]
+            pieces.append(Piece(origin, points, moved(boxes[own], origin), kept))
+        return pieces
+
+    def _label_file(self, frame: Frame) -> Path:
+        first, *others = self.label_files(frame)
+        if others:
+            raise ValueError(f"{frame.cloud} has two label files, {first} and {others[0]}")
+        return first
+
+
+def moved(boxes: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """(G, 7) float32 boxes, measured from `origin`."""
+    return np.concatenate([boxes[:, :3] - origin, boxes[:, 3:]], 1).astype(np.float32)
+
+
+def owners(xyz: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """`box_of_points` for float64 coordinates of any size."""
+    if not len(xyz) or not len(boxes):
+        return np.full(len(xyz), -1)
+    origin = boxes[0, :3]
+    return box_of_points((xyz - origin).astype(np.float32), moved(boxes, origin))
