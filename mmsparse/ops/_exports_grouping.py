@@ -1,1 +1,13 @@
-__all__: list[str] = []
+from .assign_score_withk import assign_score_withk
+from .group_points import gather_points, grouping_operation, three_interpolate
+from .vector_attention import gather_rows, vector_aggregate, vector_subtract
+
+__all__ = [
+    "assign_score_withk",
+    "gather_points",
+    "gather_rows",
+    "grouping_operation",
+    "three_interpolate",
+    "vector_aggregate",
+    "vector_subtract",
+]
