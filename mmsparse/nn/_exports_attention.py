@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from .stratified import StratifiedAttention
+
+__all__ = ["StratifiedAttention"]

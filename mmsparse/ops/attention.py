@@ -1,0 +1,231 @@
+"""Attention over a list of pairs: fused, and as the two steps that it is made of.
+
+Features are (rows, heads, channels). A position table is (L, heads, channels, 3), and `R(table)`
+is, for a pair, the sum over the three axes of the table's entry at the pair's `rel_idx`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arguments import Shape, _check_shape
+from .autograd import first_order
+from .ext_loader import ext
+from .pairs import PairList, Walk
+from .precision import accumulator, needs_widening
+
+Tables = Sequence[Tensor | None]
+
+
+def check_floats(name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    _check_shape(name, tensor, (shape,))
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
+    return tensor
+
+
+def _prepare(
+    pairs: PairList, inputs: Sequence[Tensor | None], tables: dict[str, Tensor | None]
+) -> tuple[torch.dtype, list[Tensor | None]]:
+    """The result's type, and the inputs and tables as kernels take them. Features come first."""
+    given = [tensor for tensor in inputs if tensor is not None]
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in given))
+    shape: Shape = ("L", *given[0].shape[1:], 3)
+    for name, table in tables.items():
+        if table is not None:
+            shape = tuple(check_floats(name, table, shape).shape)
+            if pairs.rel_idx is None:
+                raise ValueError(f"{name} needs pairs that have a rel_idx")
+
+    def cast(tensor: Tensor | None, to: torch.dtype) -> Tensor | None:
+        if tensor is None:
+            return None
+        return (tensor if tensor.dtype is to else tensor.to(to)).contiguous()
+
+    wide = accumulator(dtype)
+    working = wide if needs_widening(given[0]) else dtype
+    return dtype, [cast(x, working) for x in inputs] + [cast(x, wide) for x in tables.values()]
+
+
+def _buffer(like: Tensor | None, wanted: bool) -> Tensor | None:
+    return torch.empty_like(like) if wanted and like is not None else None
+
+
+def _attend(
+    walk: Walk, qkv: Sequence[Tensor], tables: Tables, scale: float
+) -> tuple[Tensor, Tensor]:
+    q = qkv[0]
+    out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=accumulator(q.dtype))
+    ext.pair_attention(walk, qkv, tables, scale, out, log_sums)
+    return out, log_sums
+
+
+def _attend_backward(
+    walks: tuple[Walk, Walk],  # by query and by key
+    qkv: Sequence[Tensor],
+    tables: Tables,
+    scale: float,
+    out: Tensor,
+    log_sums: Tensor,
+    grad: Tensor,
+    wanted: Sequence[bool],  # for each table
+) -> tuple[Tensor | None, ...]:
+    """Scores are computed again, once for each end of a pair, so that none is ever stored."""
+    shared = qkv, tables, scale, grad.contiguous(), log_sums, torch.empty_like(log_sums)
+    for_q, for_k, for_v = map(_buffer, tables, wanted)
+    grad_q = torch.empty_like(qkv[0])
+    ext.pair_attention_query_grad(walks[0], *shared, out, grad_q, for_q, for_v)
+    grad_k, grad_v = torch.empty_like(qkv[1]), torch.empty_like(qkv[2])
+    ext.pair_attention_key_grad(walks[1], *shared, grad_k, grad_v, for_k)
+    return grad_q, grad_k, grad_v, for_q, for_k, for_v
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pairs: PairList, scale: float, *inputs: Any) -> Tensor:
+        out, log_sums = _attend(pairs._query_walk(), inputs[:3], inputs[3:], scale)
+        ctx.save_for_backward(*inputs, out, log_sums)
+        ctx.pairs, ctx.scale = pairs, scale
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, out, log_sums = ctx.saved_tensors
+        walks, wanted = (ctx.pairs._query_walk(), ctx.pairs._key_walk()), ctx.needs_input_grad[5:]
+        grads = _attend_backward(
+            walks, inputs[:3], inputs[3:], ctx.scale, out, log_sums, grad, wanted
+        )
+        return None, None, *grads
+
+
+def pair_attention(
+    q: Tensor,  # (num_queries, h, d)
+    k: Tensor,  # (num_keys, h, d)
+    v: Tensor,  # (num_keys, h, d)
+    pairs: PairList,
+    table_q: Tensor | None = None,  # (L, h, d, 3)
+    table_k: Tensor | None = None,
+    table_v: Tensor | None = None,
+    scale: float | None = None,  # of q; by default d ** -0.5
+) -> Tensor:
+    """(num_queries, h, d): for each query and head, the softmax-weighted sum of `v + R(table_v)`.
+
+    A pair's score is `<scale * q, k + R(table_q)> + <k, R(table_k)>`. A query with no pair gets
+    zeros. Nothing is stored for each pair, in either direction.
+    """
+    if not isinstance(pairs, PairList):
+        raise TypeError(f"pairs must be a PairList, got {type(pairs).__name__}")
+    _, heads, channels = check_floats("q", q, (pairs.num_queries, "h", "d")).shape
+    check_floats("k", k, (pairs.num_keys, heads, channels))
+    check_floats("v", v, (pairs.num_keys, heads, channels))
+    scale = max(channels, 1) ** -0.5 if scale is None else float(scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    tables = {"table_q": table_q, "table_k": table_k, "table_v": table_v}
+    dtype, inputs = _prepare(pairs, (q, k, v), tables)
+    return _Attention.apply(pairs, scale, *inputs).to(dtype)
+
+
+def _dot(walk: Walk, q: Tensor, k: Tensor | None, tables: Tables, product: bool) -> Tensor:
+    out = q.new_empty(walk.partners.shape[0], q.shape[1])
+    ext.pair_dot(walk, q, k, *tables, product, out)
+    return out
+
+
+def _sum(walk: Walk, weights: Tensor, v: Tensor, table: Tensor | None) -> Tensor:
+    out = v.new_empty(walk.starts.shape[0] - 1, *v.shape[1:])
+    ext.pair_sum(walk, weights, v, table, out, None, None)
+    return out
+
+
+def _dot_backward(
+    walk: Walk,
+    grad: Tensor,
+    own: Tensor,
+    partner: Tensor | None,
+    table: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `own` and `table` in `<own, partner + R(table)>`."""
+    grad_own, grad_table = map(_buffer, (own, table), wanted)
+    ext.pair_sum(walk, grad, partner, table, grad_own, own, grad_table)
+    return grad_own, grad_table
+
+
+class _Dot(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, pairs: PairList, product: bool, q: Tensor, k: Tensor | None, *tables: Any
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, *tables)
+        ctx.pairs, ctx.product = pairs, product
+        return _dot(pairs._query_walk(), q, k, tables, product)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, grad = ctx.saved_tensors, grad.contiguous()
+        grads: list[Tensor | None] = [None] * 4
+        for end, walk in enumerate((ctx.pairs._query_walk, ctx.pairs._key_walk)):
+            own, table = inputs[end::2]
+            if any(wanted := ctx.needs_input_grad[2 + end :: 2]):
+                partner = inputs[1 - end] if ctx.product else None
+                grads[end::2] = _dot_backward(walk(), grad, own, partner, table, wanted)
+        return None, None, *grads
+
+
+def pair_dot(
+    q: Tensor,  # (num_queries, h, d)
+    k: Tensor | None,  # (num_keys, h, d); may be None if no term has it
+    pairs: PairList,
+    table_q: Tensor | None = None,
+    table_k: Tensor | None = None,
+    product: bool = True,
+) -> Tensor:
+    """(M, h): `<q, R(table_q)> + <k, R(table_k)>`, plus `<q, k>` if `product`."""
+    check_floats("q", q, (pairs.num_queries, "h", "d"))
+    if k is not None:
+        check_floats("k", k, (pairs.num_keys, *q.shape[1:]))
+    dtype, inputs = _prepare(pairs, (q, k), {"table_q": table_q, "table_k": table_k})
+    return _Dot.apply(pairs, product, *inputs).to(dtype)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, pairs: PairList, v: Tensor, weights: Tensor, table: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(v, weights, table)
+        ctx.pairs = pairs
+        return _sum(pairs._query_walk(), weights, v, table)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (v, weights, table), grad = ctx.saved_tensors, grad.contiguous()
+        _, for_v, for_weights, for_table = ctx.needs_input_grad
+        walk = ctx.pairs._query_walk()
+        return (
+            None,
+            _sum(ctx.pairs._key_walk(), weights, grad, None) if for_v else None,
+            _dot(walk, grad, v, (table, None), True) if for_weights else None,
+            _dot_backward(walk, weights, grad, v, table, (False, True))[1] if for_table else None,
+        )
+
+
+def pair_sum(
+    weights: Tensor,  # (M, h)
+    v: Tensor,  # (num_keys, h, d)
+    pairs: PairList,
+    table: Tensor | None = None,
+) -> Tensor:
+    """(num_queries, h, d): for each query, the sum of `weights * (v + R(table))`."""
+    check_floats("v", v, (pairs.num_keys, "h", "d"))
+    check_floats("attn", weights, (len(pairs), v.shape[1]))
+    dtype, inputs = _prepare(pairs, (v, weights), {"table": table})
+    return _Sum.apply(pairs, *inputs).to(dtype)
