@@ -1,5 +1,6 @@
 """A scan and its boxes seen from above."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,18 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from mmsparse.utils.boxes import footprint_corners
 from mmsparse.utils.checks import check_point_range
 from mmsparse.utils.files import StrPath, atomic_write
+from mmsparse.visualization.scene import Scene
 
 FORMATS = ("png", "jpg", "jpeg", "svg", "pdf")
 MAX_DRAWN_POINTS = 500_000
+MAX_LEGEND_ROWS, MAX_SCORES = 32, 100  # of a kind; more would hide the picture
 BACKGROUND, INK, FAINT = "#0d1117", "#e6edf3", "#7d8590"
 TRUE_FILL, TRUE_EDGE = "#ffffff2e", "#ffffffb0"
 CLASS_COLOURS = ["#ffb000", "#ff5c8a", "#4ade80", "#c084fc", *colormaps["Set3"](range(12))]
@@ -57,12 +60,7 @@ def save_bev(
     else:
         low, high = np.reshape(check_point_range(point_range), (2, 3))[:, :2]
 
-    # No pyplot: it would choose a window system and keep the figure alive.
-    width, height = np.maximum(SIDE * (high - low) / (high - low).max(), 3) + MARGINS
-    figure = Figure((width, height), dpi=150, facecolor=BACKGROUND, layout="constrained")
-    axes = figure.add_subplot(facecolor=BACKGROUND, aspect="equal")
-    axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-    _style(axes, str(sample.get("id", "")) if title is None else title)
+    figure, axes = _canvas(low, high, str(sample.get("id", "")) if title is None else title, ", m")
     _draw_points(axes, points)
 
     legend = []
@@ -76,11 +74,77 @@ def save_bev(
         legend.append(Patch(facecolor="none", edgecolor=colour, label=f"detected {name}"))
         if scores is not None:
             _draw_scores(axes, boxes[rows], scores[rows], colour)
+    _save(path, figure, legend)
+
+
+def save_scene(path: StrPath, scene: Scene) -> None:
+    """Points by class where they have one, and otherwise by height."""
+    points = scene.xyz
+    low, high = _extent(
+        points, np.concatenate([np.zeros((0, 7)), *(g.boxes for g in scene.groups)])
+    )
+    figure, axes = _canvas(low, high, scene.title, "")
+    axes.ticklabel_format(style="plain", useOffset=False)
+    axes.locator_params(nbins=6)
+    size = _dot_size(points, low, high)
+    legend = []
+    if scene.labels is None:
+        _draw_points(axes, points, size)
+    else:
+        order = points[:, 2].argsort()
+        palette = to_rgba_array([kind.colour for kind in scene.classes])
+        colours = palette[scene.labels[order]]
+        axes.scatter(*points[order, :2].T, size, colours, linewidths=0, rasterized=True)
+        commonest = sorted(scene.classes, key=lambda kind: -kind.points)[:MAX_LEGEND_ROWS]
+        for kind in filter(commonest.__contains__, scene.classes):
+            legend.append(Patch(color=kind.colour, label=f"{_short(kind.name)} ({kind.points:,})"))
+    for index, group in enumerate(scene.groups):
+        _draw_boxes(axes, group.boxes, "none", group.colour, 1.0)
+        if group.scores is not None and len(group.scores) <= MAX_SCORES:
+            _draw_scores(axes, group.boxes, group.scores, group.colour)
+        if index < MAX_LEGEND_ROWS:
+            label = f"{_short(group.name)} ({len(group.boxes):,})"
+            legend.append(Patch(facecolor="none", edgecolor=group.colour, label=label))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # names in a script the font lacks
+        _save(path, figure, legend)
+
+
+def _short(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= 24 else f"{name[:23]}\N{HORIZONTAL ELLIPSIS}"
+
+
+def _dot_size(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> float:
+    """The area, in square points, at which dots just cover the typical part of a cloud."""
+    cell = (high - low).max() / 100
+    counts = np.histogram2d(*points[:, :2].T, [low[i] + cell * np.arange(101) for i in (0, 1)])[0]
+    neighbours = max((counts**2).sum() / max(counts.sum(), 1), 1)  # in the cell of an average point
+    return float(np.clip(3 * (72 * SIDE / 100) ** 2 / neighbours, 0.6, 8))
+
+
+def _canvas(low: np.ndarray, high: np.ndarray, title: str, unit: str) -> tuple[Figure, Axes]:
+    # No pyplot: it would choose a window system and keep the figure alive.
+    width, height = np.maximum(SIDE * (high - low) / (high - low).max(), 3) + MARGINS
+    figure = Figure((width, height), dpi=150, facecolor=BACKGROUND, layout="constrained")
+    axes = figure.add_subplot(facecolor=BACKGROUND, aspect="equal")
+    axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    _style(axes, title, unit)
+    return figure, axes
+
+
+def _save(path: StrPath, figure: Figure, legend: list[Patch]) -> None:
     if legend:
+        columns = int(figure.get_figwidth() / 2)
+        figure.set_figheight(figure.get_figheight() + 0.17 * ((len(legend) - 1) // columns))
         style: dict[str, Any] = {"frameon": False, "labelcolor": INK, "fontsize": 8}
-        figure.legend(handles=legend, loc="outside lower center", ncols=int(width / 2), **style)
+        # Names are set afterwards, or those that start with an underscore would be left out.
+        blank = [" "] * len(legend)
+        key = figure.legend(legend, blank, loc="outside lower center", ncols=columns, **style)
+        for text, patch in zip(key.get_texts(), legend, strict=True):
+            text.set(text=patch.get_label(), parse_math=False)
     with atomic_write(path) as file:
-        figure.savefig(file, format=kind)
+        figure.savefig(file, format=Path(path).suffix[1:].lower())
 
 
 def _rows(values: Any, columns: int, name: str) -> np.ndarray:
@@ -117,23 +181,23 @@ def _extent(points: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return low - margin, high + margin
 
 
-def _style(axes: Axes, title: str) -> None:
+def _style(axes: Axes, title: str, unit: str) -> None:
     axes.set_title(title, color=INK, loc="left", fontsize=11, parse_math=False)
-    axes.set_xlabel("x, m", color=FAINT, fontsize=8)
-    axes.set_ylabel("y, m", color=FAINT, fontsize=8)
+    axes.set_xlabel(f"x{unit}", color=FAINT, fontsize=8)
+    axes.set_ylabel(f"y{unit}", color=FAINT, fontsize=8)
     axes.tick_params(colors=FAINT, labelsize=8, length=0)
     axes.grid(color="#1c232d", linewidth=0.6)
     axes.set_axisbelow(True)
     axes.spines[:].set_visible(False)
 
 
-def _draw_points(axes: Axes, points: np.ndarray) -> None:
+def _draw_points(axes: Axes, points: np.ndarray, size: float | None = None) -> None:
     if not len(points):
         return
     x, y, z = points[points[:, 2].argsort()].T  # the highest on top
     low, high = np.percentile(z, [5, 98])
     colours = HEIGHT_COLOURS((z - low) / max(high - low, 1e-6))
-    size = np.clip(30_000 / len(points), 0.35, 2)
+    size = size or np.clip(30_000 / len(points), 0.35, 2)
     axes.scatter(x, y, size, colours, linewidths=0, rasterized=True)
 
 
