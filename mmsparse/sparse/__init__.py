@@ -2,6 +2,7 @@
 
 from .coord_set import CoordSet
 from .kernel_spec import KernelSpec
+from .point_set import PointSet
 from .tensor import SparseTensor, cat
 
-__all__ = ["CoordSet", "KernelSpec", "SparseTensor", "cat"]
+__all__ = ["CoordSet", "KernelSpec", "PointSet", "SparseTensor", "cat"]
