@@ -88,12 +88,12 @@ def test_vectors(shared, name, device, dtype):
 @functools.cache
 def awkward_case(kind, dtype):
     """Two clouds, and queries among their points, near them and far outside."""
-    xyz = torch.stack([KINDS[kind](1100).to(dtype) for _ in range(2)])
+    xyz = torch.stack([KINDS[kind](1500).to(dtype) for _ in range(2)])
     noise = torch.randn(2, 45, 3) * torch.tensor([0, 0.3, 1e4]).repeat(15)[:, None]
     queries = xyz[:, :45] + noise
     pairs = list(zip(xyz, queries, strict=True))
     want = (
-        expected_knn(40, xyz.flatten(0, 1), 1100, queries.flatten(0, 1), 45),
+        expected_knn(40, xyz.flatten(0, 1), 1500, queries.flatten(0, 1), 45),
         torch.stack([reference.nearest(9, cloud, cloud[::20])[0].T.clamp(min=0) for cloud in xyz]),
         torch.stack([reference.in_ball(0.5, 1.5, 35, *pair).clamp(min=0) for pair in pairs]),
         torch.stack([reference.furthest_points(cloud, 60) for cloud in xyz]),
@@ -104,7 +104,7 @@ def awkward_case(kind, dtype):
 def check_awkward_case(kind, dtype, device):
     xyz, queries, want = awkward_case(kind, dtype)
     xyz, queries = xyz.to(device), queries.to(device)
-    offset, query_offset = ends([1100] * 2).to(device), ends([45] * 2).to(device)
+    offset, query_offset = ends([1500] * 2).to(device), ends([45] * 2).to(device)
     got = (
         ops.packed_knn(40, xyz.flatten(0, 1), offset, queries.flatten(0, 1), query_offset),
         ops.knn(9, xyz)[..., ::20],
@@ -185,6 +185,17 @@ def test_any_k(k, device):
     assert_same(ops.furthest_point_sample(points, k)[0], reference.furthest_points(xyz, k))
 
 
+@pytest.mark.parametrize("kind", ["lidar", "lattice", "one position", "not finite"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_ball_query_whose_hits_come_late(kind, dtype, device):
+    """After a few early hits and a long gap, reading rows in order gives way to the index."""
+    near = KINDS[kind](500).to(dtype)
+    xyz, queries = torch.cat([near[:2], 1e3 + lidar_like(2000).to(dtype), near]), near[:12]
+    for inner, outer, k in ((0, 900, 20), (1, 2.5, 70), (0.5, 30, 140)):
+        got = ops.ball_query(inner, outer, k, xyz[None].to(device), queries[None].to(device))
+        assert_same(got[0], reference.in_ball(inner, outer, k, xyz, queries).clamp(min=0))
+
+
 def test_sampling_every_point(device):
     xyz = lidar_like(1500).float()
     got = ops.furthest_point_sample(xyz[None].to(device), 1503)[0]
@@ -212,6 +223,20 @@ def test_gpu_equals_cpu(gpu):
     xyz, offset = lidar_like(9000).float(), ends([2500, 6500])
     got = results(xyz.to(gpu), offset.to(gpu))
     assert all(map(torch.equal, (result.cpu() for result in got), results(xyz, offset)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gpu_equals_cpu_on_huge_clouds(gpu, dtype):
+    """These need another level of boxes, and nested sampling buckets."""
+    offset, new_offset = ends([1_100_000, 90, 270_000]), ends([150, 10, 140])
+    xyz = KINDS["not finite"](int(offset[-1])).to(dtype)
+
+    def results(xyz, offset, new_offset):
+        picks = ops.packed_furthest_point_sample(xyz, offset, new_offset)
+        return picks, *ops.packed_knn(4, xyz, offset, xyz[picks], new_offset)
+
+    got = results(xyz.to(gpu), offset.to(gpu), new_offset.to(gpu))
+    assert_same(got, results(xyz, offset, new_offset))
 
 
 def test_threads_change_nothing():

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kSearchBlock = 128;
 constexpr int kMostInsertions = 10;  // more newcomers than this are sorted and merged instead
+constexpr int kFreeRows = 384, kRowsPerHit = 128;  // how far a ball query reads in row order
 
 template <class T>
 __device__ __forceinline__ Rank<T> rank_of_lane(Rank<T> rank, int lane) {
@@ -153,6 +154,32 @@ __device__ __forceinline__ int place_on_curve(const Point<T>* points, Span span,
   return span.end;
 }
 
+// Answers a ball query without the boxes. False if it gave up.
+template <class T>
+__device__ __forceinline__ bool scan_rows(const NeighbourJob& job, Span cloud, Point<T> query,
+                                          Shell<T> shell) {
+  const int lane = lane_index();
+  Rank<T> first = Rank<T>::none();
+  int count = 0;
+  for (int begin = cloud.begin; begin < cloud.end && count < job.k; begin += kWarp) {
+    if (begin - cloud.begin - kFreeRows > int64_t(count) * kRowsPerHit) return false;
+    const int row = begin + lane;
+    const T squared =
+        squared_distance(Point<T>::read(job.points.xyz, min(row, cloud.end - 1)), query);
+    const bool hit = row < cloud.end && shell.meets(squared, squared);
+    const unsigned hits = lanes_where(hit);
+    if (!hits) continue;
+    if (!count) first = Rank<T>::of(0, begin + first_lane(hits));
+    const int slot = count + __popc(hits & ((1u << lane) - 1));
+    if (hit && slot < job.k)
+      job.write(query.row, slot, Rank<T>::of(0, row), first, cloud.begin, cloud.end);
+    count += __popc(hits);
+  }
+  for (int slot = count + lane; slot < job.k; slot += kWarp)
+    job.write(query.row, slot, Rank<T>::none(), first, cloud.begin, cloud.end);
+  return true;
+}
+
 template <class T, bool kBall, bool kMany>
 __global__ void __launch_bounds__(kSearchBlock, sizeof(T) == 4 ? 8 : 4)
     neighbours_kernel(NeighbourJob job, SortedClouds<T> sorted, BoxLevels levels, Shell<T> shell) {
@@ -161,6 +188,10 @@ __global__ void __launch_bounds__(kSearchBlock, sizeof(T) == 4 ? 8 : 4)
   const Span cloud = sorted.clouds.rows_of(sorted.partners.cloud_of(item));
   const Point<T> query =
       job.self ? load_point(sorted.points + item) : read_canonical<T>(job.queries.xyz, item);
+  if (kBall) {
+    if (scan_rows(job, cloud, query, shell)) return;
+    __syncwarp();  // other lanes will overwrite what it wrote
+  }
   const int place = kBall || job.self ? item : place_on_curve(sorted.points, cloud, query);
   bool more = cloud.begin < cloud.end && query.finite();
   Rank<T> first, floor = Rank<T>::of(0, 0);

@@ -8,6 +8,23 @@ namespace {
 constexpr int kQueryGrain = 256;
 constexpr int kLongestSortedList = 128;  // longer ones are heaps
 
+constexpr int kFreeRows = 1024, kRowsPerHit = 384;  // how far a ball query reads in row order
+
+// All rows in their own order, as leaves.
+template <class T>
+std::unique_ptr<Leaf<T>[]> unsorted_leaves(const Context& context, const Points& points) {
+  const int rows = points.clouds.rows;
+  std::unique_ptr<Leaf<T>[]> leaves(new Leaf<T>[ceil_div(rows, kFanOut)]);
+  parallel_for(context, round_up(rows, kFanOut), 1024 * kFanOut, [&](int begin, int end) {
+    for (int row = begin; row < end; ++row) {
+      const auto point = Point<T>::read(points.xyz, std::min(row, rows - 1));
+      for (int axis = 0; axis < 3; ++axis)
+        leaves[row / kFanOut].xyz[axis][row % kFanOut] = point.xyz[axis];
+    }
+  });
+  return leaves;
+}
+
 // One query's walk down a tree, best child first.
 template <class T, bool kBall>
 struct Walk {
@@ -25,6 +42,26 @@ struct Walk {
   void run() {
     if (tree.size && query.finite()) visit_node(tree.top, 0);
     if (capacity > kLongestSortedList) std::sort(list, list + count);
+  }
+
+  // The same for a ball, without the tree. False if it gave up.
+  bool scan(const Leaf<T>* unsorted) {
+    int64_t last = tree.begin + kFreeRows;
+    for (int first = tree.begin / kFanOut * kFanOut; first < tree.end; first += kFanOut) {
+      if (first > last) return count = 0, false;
+      unsigned hits = S::where([&](int slot) {
+        const auto to = S::to_points(unsorted[first / kFanOut], slot, query.xyz);
+        return shell.meets(to, to);
+      });
+      for (; hits; hits &= hits - 1) {
+        const int row = first + first_slot(hits);
+        if (row < tree.begin || row >= tree.end) continue;
+        list[count++] = Rank<T>::of(0, row);
+        if (count == capacity) return true;
+        last += kRowsPerHit;
+      }
+    }
+    return true;
   }
 
   MMS_INLINE void keep(Rank<T> rank) {
@@ -88,6 +125,7 @@ struct Walk {
 template <class T, bool kBall>
 void search(const Context& context, const NeighbourJob& job) {
   const Forest<T> forest(context, job.points);
+  const auto unsorted = kBall ? unsorted_leaves<T>(context, job.points) : nullptr;
   const Clouds& clouds = job.queries.clouds;
   const int capacity = std::min(job.k, job.points.clouds.rows);
   const int64_t stride = capacity + 16;  // keeps threads off each other's cache lines
@@ -102,7 +140,7 @@ void search(const Context& context, const NeighbourJob& job) {
       const Tree& tree = forest.trees[cloud];
       const Point<T> query = job.self ? forest.points[i] : Point<T>::read(job.queries.xyz, i);
       Walk<T, kBall> walk{forest, tree, query, job.shell<T>(), list, capacity};
-      walk.run();
+      if (!kBall || !walk.scan(unsorted.get())) walk.run();
       const auto found = [&](int slot) { return slot < walk.count ? list[slot] : Rank<T>::none(); };
       for (int slot = 0; slot < job.k; ++slot)
         job.write(query.row, slot, found(slot), found(0), tree.begin, tree.end);

@@ -90,7 +90,8 @@ struct Shell {
   }
 };
 
-// A ball query is a search for the nearest points in which all hits are at distance 0.
+// A ball query is a search for the nearest points in which all hits are at distance 0. Where
+// hits are common, reading the rows in order is quicker, so that is tried while it keeps paying.
 struct NeighbourJob {
   Points points, queries;
   bool self;  // the queries are the points
