@@ -8,10 +8,17 @@ import torch
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-7}
 
 
-def check_vectors(path, name, op, device, dtype):
-    """Checks `op` on every case of `ops.NAME` in the file, gradients included."""
+def stored_ops(path):
+    """The ops that the file has cases for, as `ops.NAME` or `pointops.NAME`."""
     with np.load(path) as stored:
-        cases = [case for case in json.loads(str(stored["params"])) if case["op"] == f"ops.{name}"]
+        return sorted({case["op"] for case in json.loads(str(stored["params"]))})
+
+
+def check_vectors(path, name, op, device, dtype):
+    """Checks `op` on every case of `ops.NAME`, or of a dotted `name`, gradients included."""
+    name = name if "." in name else f"ops.{name}"
+    with np.load(path) as stored:
+        cases = [case for case in json.loads(str(stored["params"])) if case["op"] == name]
         assert cases
         for case in cases:
             if str(dtype).removeprefix("torch.") in case["args"].get("dtypes", str(dtype)):

@@ -2,14 +2,24 @@
 
 import importlib
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_FACES = {"spconv": f"{__package__}.spconv", "MinkowskiEngine": f"{__package__}.minkowski"}
+_FACES = {
+    "spconv": f"{__package__}.spconv",
+    "MinkowskiEngine": f"{__package__}.minkowski",
+    "pointops": f"{__package__}.pointops",
+    "pointops2": f"{__package__}.pointops",
+}
+# Several unlike libraries go by these names, and they share no objects with the other faces.
+_MAY_STAY = ("pointops", "pointops2")
 
 # Submodules of the real libraries, all of whose names a face has at its top level.
 _FLATTENED = {
     "spconv": ["pytorch"],
+    "pointops": ["functions", "functions.pointops", "pointops"],
+    "pointops2": ["functions", "functions.pointops", "pointops"],
     "MinkowskiEngine": [
         "MinkowskiBroadcast", "MinkowskiChannelwiseConvolution", "MinkowskiCommon",
         "MinkowskiConvolution", "MinkowskiCoordinateManager", "MinkowskiInterpolation",
@@ -60,16 +70,20 @@ _IMPORTER = _FaceImporter()
 
 
 def install() -> None:
-    """From now on, `spconv` and `MinkowskiEngine` and their submodules import as our faces.
+    """From now on, `spconv`, `MinkowskiEngine`, `pointops` and `pointops2` import as our faces.
 
-    It imports neither face, and affects this interpreter only. Calling it again does nothing.
+    It imports no face, and affects this interpreter only. Calling it again does nothing.
     """
     for library, face in _FACES.items():
         loaded = sys.modules.get(library)
-        if loaded is not None and loaded is not sys.modules.get(face):
-            raise RuntimeError(
-                f"{library} is already imported, from {getattr(loaded, '__file__', loaded)}; call"
-                " mmsparse.compat.install() before that import, or start with `mmsparse run`"
-            )
+        if loaded is None or loaded is sys.modules.get(face):
+            continue
+        problem = (
+            f"{library} is already imported, from {getattr(loaded, '__file__', loaded)}; call"
+            " mmsparse.compat.install() before that import, or start with `mmsparse run`"
+        )
+        if library not in _MAY_STAY:
+            raise RuntimeError(problem)
+        warnings.warn(problem, stacklevel=2)
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs a script that imports spconv or MinkowskiEngine on mmsparse."""
+    """Runs a script that imports spconv, MinkowskiEngine or pointops on mmsparse."""
     parser = argparse.ArgumentParser(
         "mmsparse run",
         usage="%(prog)s (SCRIPT | -m MODULE) [ARGS ...]",

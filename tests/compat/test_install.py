@@ -127,3 +127,31 @@ def test_bad_commands(capsys):
         assert message in capsys.readouterr().err
     absent = python("-m", "mmsparse", "run", "absent.py")
     assert absent.returncode == 2 and "absent.py" in absent.stderr
+
+
+POINTOPS = """
+import pointops2.pointops as short
+from pointops2.functions import pointops as functions
+from pointops2.functions.pointops import DotProdWithIdx, grouping
+import pointops2.functions.pointops
+import pointops
+from pointops.functions import pointops as first
+from mmsparse.compat import pointops as face
+assert face is short is functions is pointops is first is pointops2.functions.pointops
+assert DotProdWithIdx is face.DotProdWithIdx
+import torch
+print(grouping(torch.arange(3.0)[:, None], torch.tensor([[2, 0]])).tolist())
+"""
+
+
+def test_pointops_resolves_under_each_of_its_names():
+    assert output("-m", "mmsparse", "run", "-c", POINTOPS) == "[[[2.0], [0.0]]]\n"
+
+
+def test_a_pointops_that_came_first_stays(tmp_path):
+    (tmp_path / "pointops.py").write_text("name = 'theirs'")
+    code = (
+        "import pointops, mmsparse.compat as c; c.install(); import pointops; print(pointops.name)"
+    )
+    done = python("-c", code, paths=[tmp_path])
+    assert done.stdout == "theirs\n" and "pointops is already imported" in done.stderr

@@ -84,7 +84,8 @@ ROW_SIZES = [
 AGGREGATE_SIZES = [
     {"points": 30, "centres": 21, "fan": fan, "channels": channels, "groups": groups}
     for fan, channels, groups in [
-        (16, 32, 4), (8, 128, 16), (5, 48, 6), (3, 7, 3), (1, 8, 8), (19, 44, 4), (4, 20, 8), (3, 9, 1),
+        (16, 32, 4), (8, 128, 16), (5, 48, 6), (3, 7, 3), (1, 8, 8), (19, 44, 4), (4, 20, 8),
+        (3, 9, 1), (4, 160, 4),
     ]
 ]  # fmt: skip
 SIZES = {

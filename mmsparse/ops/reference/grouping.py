@@ -55,3 +55,11 @@ def vector_aggregate(
     return (
         (messages.unflatten(2, (-1, groups)) * weight[:, :, None]).sum(1).flatten(1)[:, :channels]
     )
+
+
+def group_around(
+    xyz: Tensor, centres: Tensor, features: Tensor, idx: Tensor, unit: float = 1
+) -> Tensor:
+    """QueryAndGroup, after its search."""
+    offsets = grouping_operation(xyz.transpose(1, 2), idx) - centres.transpose(1, 2)[..., None]
+    return torch.cat((offsets / unit, grouping_operation(features, idx)), 1)
