@@ -13,7 +13,15 @@ from mmsparse.autoconfig.box_checks import (
     warn_of_mistakes,
 )
 from mmsparse.autoconfig.survey import Survey, spread, survey
-from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
+from mmsparse.autoconfig.text import (
+    Data,
+    Proposal,
+    are_plain,
+    classes_line,
+    literal,
+    recipe,
+    round_size,
+)
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
@@ -85,7 +93,9 @@ def propose(layout: Layout, reader: Reader) -> Proposal:
 
 
 def _framing(found: Survey, finest: float, longest: float) -> Encoding:
-    if found.share_a_frame():
+    # A sensor's frame is kept, unless objects would shrink to under two voxels in it.
+    side = np.sqrt(np.median(found.extents()[:, :2].prod(1)))
+    if found.share_a_frame() and side / MAX_SIDE < finest * VOXELS_PER_OBJECT / 2:
         return Encoding()
     block = round_size(max(BLOCK_VOXELS * finest, 3 * longest))
     widest = found.extents()[:, :2].max()
@@ -158,11 +168,9 @@ def _pipeline(data: Data, point_range: list[float]) -> list[str]:
         'dict(type="ShufflePoints")',
     ]
     # Objects are pasted where they stood, which needs the same ground in every cloud.
-    return (
-        steps
-        if upright
-        else ['dict(type="PasteObjects", fill_to=dict.fromkeys(anchors, 6))', *steps]
-    )
+    names = "classes" if are_plain(data.train.classes) else "anchors"
+    paste = f'dict(type="PasteObjects", fill_to=dict.fromkeys({names}, 6))'
+    return steps if upright else [paste, *steps]
 
 
 def _text(

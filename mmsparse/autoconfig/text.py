@@ -35,11 +35,13 @@ def literal(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
-def classes_line(table: str, names: Iterable[str]) -> str:
-    """The classes as the keys of `table`, unless one of them reads like a reference."""
-    names = list(names)
-    plain = all(tree.escape(name) == name for name in names)
-    return f"classes = {f'list({table})' if plain else literal(names)}"
+def are_plain(names: Iterable[str]) -> bool:
+    """Whether none reads like a reference, which a list must escape and a table's keys need not."""
+    return all(tree.escape(name) == name for name in names)
+
+
+def classes_line(name: str, table: Mapping[str, Any]) -> str:
+    return f"classes = {f'list({name})' if are_plain(table) else literal(list(table))}"
 
 
 def round_size(value: float) -> float:

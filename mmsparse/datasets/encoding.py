@@ -29,6 +29,7 @@ class Encoding:
         values: What files have for each class. By default its index.
         label_field: The field of a cloud that holds those.
         zeros: Inputs after the fields that are 0 for a single cloud, such as the age of a sweep.
+        room: Measure from the lowest corner, and end with x, y, z as shares of the cloud's extent.
     """
 
     fields: Mapping[str, float | str] = field(default_factory=dict)
@@ -37,6 +38,7 @@ class Encoding:
     values: tuple[int | str, ...] | None = None
     label_field: str | None = None
     zeros: int = 0
+    room: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):
@@ -64,6 +66,8 @@ class Encoding:
 
     def origin(self, xyz: np.ndarray, name: str) -> np.ndarray:
         """(3,) where the model's frame lies in a cloud that is not cut up."""
+        if len(xyz) and self.room:
+            return xyz.min(0)
         if len(xyz) and self.recentre:
             return floor_origin(xyz, np.percentile(xyz[:, :2], [1, 99], axis=0).mean(0))
         if len(xyz) and np.abs(xyz).max(1).min() > MAX_COORDINATE:

@@ -59,6 +59,7 @@ class Predictor:
 
     def __init__(self, module: Model, encoding: Encoding) -> None:
         self.module, self.classes, self.encoding = module.eval(), module.classes, encoding
+        self._width = module.in_channels - 3 * encoding.room  # of a point as it is given
         self.task = "detection" if hasattr(module, "bbox_head") else "segmentation"
 
     def predict(
@@ -77,7 +78,7 @@ class Predictor:
     def _predict_cloud(self, cloud: PointCloud, name: str) -> Prediction:
         features = self.encoding.features(cloud.fields, len(cloud.xyz), name)
         features = np.pad(features, ((0, 0), (0, self.encoding.zeros)))
-        if 3 + features.shape[1] != (width := self.module.in_channels):
+        if 3 + features.shape[1] != (width := self._width):
             raise ValueError(
                 f"the model takes {width} values a point, and its dataset does not say which "
                 f"fields of {name} they are; give it an array"
@@ -86,7 +87,7 @@ class Predictor:
 
     def _predict_array(self, points: Any, name: str) -> Prediction:
         array = np.asarray(points.detach().cpu().double() if torch.is_tensor(points) else points)
-        width, names = self.module.in_channels, list(self.encoding.fields)
+        width, names = self._width, list(self.encoding.fields)
         if array.ndim != 2 or array.shape[1] != width or array.dtype.kind not in "fiu":
             columns = ", ".join(["x, y, z", *names, *["..."] * (width > 3 + len(names))])
             raise ValueError(
@@ -115,7 +116,11 @@ class Predictor:
     def _run(self, xyz: np.ndarray, features: np.ndarray, name: str) -> Output:
         size = self.encoding.block_size
         if size is None or not len(xyz):
-            return self._pass(xyz, features, self.encoding.origin(xyz, name), name)
+            origin = self.encoding.origin(xyz, name)
+            if self.encoding.room:
+                shares = (xyz - origin) / (xyz - origin).max(0, initial=1e-6)
+                features = np.concatenate([features, shares.astype(np.float32)], 1)
+            return self._pass(xyz, features, origin, name)
         grid = BlockGrid(xyz, size, name)
         if self.task == "detection":
             bounds: Any = self.module.point_range  # it sees all of that

@@ -17,13 +17,14 @@ def test_scores_pool_all_labelled_points(monkeypatch):
     expected = {"road/IoU": 50, "car/IoU": 50, "pole/IoU": 0, "mIoU": 100 / 3, "accuracy": 400 / 7}
     assert scores == pytest.approx(expected)
     assert logged[0].splitlines()[1:] == [
-        "          points    IoU",
-        "road           4  50.00",
-        "car            3  50.00",
-        "pole           0   0.00",
-        "sign           0      -",
-        "mIoU              33.33",
-        "accuracy          57.14",
+        "                     points    IoU",
+        "road                      4  50.00",
+        "car                       3  50.00",
+        "pole                      0   0.00",
+        "sign                      0      -",
+        "mIoU                         33.33",
+        "accuracy                     57.14",
+        "mIoU of always road          28.57",
     ]
 
 

@@ -87,8 +87,11 @@ def holds_boxes(label: Path) -> bool:
     """Tells a file of boxes from one of point labels."""
     if _suffix(label) not in _TEXT_SUFFIXES:
         return _suffix(label) == ".json"
-    counts = [numbers for numbers, _ in _first_rows(label) if numbers]
-    return not counts or max(counts) > 2
+    rows = [row for row in _first_rows(label) if any(row)]
+    if len(rows) < 2 and not any(numbers for numbers, _ in rows):
+        return True  # nothing, or only a title
+    numbers, words = rows[-1] if len(rows) < 20 else rows[-2]  # the last may have been cut
+    return 2 < numbers <= 40 or (not numbers and words >= 7)  # a box, or the heading of none
 
 
 def stated_splits(layout: Layout) -> dict[str, list[Frame]]:
