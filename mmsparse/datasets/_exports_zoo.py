@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mmsparse.datasets.nuscenes import NuScenesDataset
+
+__all__ = ["NuScenesDataset"]

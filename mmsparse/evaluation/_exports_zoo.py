@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mmsparse.evaluation.nuscenes import NuScenesMetric
+
+__all__ = ["NuScenesMetric"]

@@ -24,7 +24,7 @@ def test_it_is_built_once_and_outside_the_data(dataset, tmp_path, cache, monkeyp
     assert sorted(tmp_path.rglob("*")) == files
     (stored,) = cache.iterdir()
     with np.load(stored, allow_pickle=False) as arrays:
-        assert arrays["format_version"] == 1
+        assert arrays["format_version"] == 2
     monkeypatch.delattr(object_database, "_build")
     np.testing.assert_equal(tuple(load_object_database(dataset)), tuple(built))
 

@@ -7,6 +7,7 @@ from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset, Sample, Transform
 from mmsparse.datasets.object_database import load_object_database
+from mmsparse.datasets.transforms.scene import turn
 from mmsparse.registry import TRANSFORMS
 from mmsparse.utils.boxes import bev_iou, box_of_points, rotate, wrap_angle
 from mmsparse.utils.checks import check_count, check_interval, check_numbers, class_indices
@@ -81,7 +82,8 @@ class PasteObjects(Transform):
         pasted = [database.points_of(index) for index in drawn]
         sample["points"] = np.concatenate([*pasted, sample["points"].compress(clear, 0)])
         sample["boxes"] = boxes[kept]
-        sample["labels"] = np.concatenate([sample["labels"], database.labels[drawn]])
+        for key in sample.keys() & {"labels", "velocities"}:
+            sample[key] = np.concatenate([sample[key], getattr(database, key)[drawn]])
 
 
 @TRANSFORMS.register_module()
@@ -133,3 +135,5 @@ class JitterObjects(Transform):
         for axis, offset in enumerate((x, y, z)):
             points[rows, axis] = new[:, axis] + offset
         sample["boxes"] = after
+        if "velocities" in sample:
+            turn(sample["velocities"], after[:, 6] - before[:, 6])

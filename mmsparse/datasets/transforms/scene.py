@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, Transform, build_transforms
+from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, Transform, build_transforms, take_boxes
 from mmsparse.registry import TRANSFORMS
 from mmsparse.utils.boxes import rotate, wrap_angle
 from mmsparse.utils.checks import check_fraction, check_interval, check_point_range
@@ -18,7 +18,7 @@ def take_points(sample: Sample, rows: np.ndarray) -> None:
             sample[key] = sample[key].take(rows, 0)
 
 
-def turn(rows: np.ndarray, angle: float) -> None:
+def turn(rows: np.ndarray, angle: np.ndarray | float) -> None:
     """Rotates the first two columns about the origin, in place."""
     rows[:, 0], rows[:, 1] = rotate(rows[:, 0], rows[:, 1], angle)
 
@@ -37,6 +37,8 @@ class RandomFlip(Transform):
                 if (boxes := sample.get("boxes")) is not None:
                     boxes[:, axis] *= -1
                     boxes[:, 6] = wrap_angle(mirror - boxes[:, 6])
+                if "velocities" in sample:
+                    sample["velocities"][:, axis] *= -1
 
 
 @TRANSFORMS.register_module()
@@ -52,6 +54,8 @@ class RandomRotate(Transform):
         if (boxes := sample.get("boxes")) is not None:
             turn(boxes, angle)
             boxes[:, 6] = wrap_angle(boxes[:, 6] + angle)
+        if "velocities" in sample:
+            turn(sample["velocities"], angle)
 
 
 @TRANSFORMS.register_module()
@@ -69,6 +73,8 @@ class RandomScale(Transform):
             sample["points"][:, axis] *= factor
         if "boxes" in sample:
             sample["boxes"][:, :6] *= factor
+        if "velocities" in sample:
+            sample["velocities"] *= factor
 
 
 @TRANSFORMS.register_module()
@@ -84,8 +90,7 @@ class FilterRange(Transform):
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         take_points(sample, self._inside(sample["points"], axes=3))
         if "boxes" in sample:
-            kept = self._inside(sample["boxes"], axes=2)
-            sample["boxes"], sample["labels"] = sample["boxes"][kept], sample["labels"][kept]
+            take_boxes(sample, self._inside(sample["boxes"], axes=2))
 
     def _inside(self, rows: np.ndarray, axes: int) -> np.ndarray:
         inside = np.ones(len(rows), bool)
