@@ -10,6 +10,7 @@ import numpy as np
 
 from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, Seed, find_folder
 from mmsparse.datasets.cache import cached_arrays
+from mmsparse.datasets.encoding import Encoding
 from mmsparse.io.nuscenes import TABLES, NuScenesIndex, check_sweep, read_index, read_sweep
 from mmsparse.io.nuscenes_names import CLASSES, SPLITS, val_scenes
 from mmsparse.registry import DATASETS
@@ -51,7 +52,9 @@ class NuScenesDataset(LidarDataset):
         if version not in SPLITS:
             raise ValueError(f"version must be one of {', '.join(SPLITS)}, not {version!r}")
         if split not in SPLITS[version]:
-            raise ValueError(f"{version} has the splits {', '.join(SPLITS[version])}, not {split!r}")
+            raise ValueError(
+                f"{version} has the splits {', '.join(SPLITS[version])}, not {split!r}"
+            )
         self.split, self.sweeps = split, check_count("sweeps", sweeps, 0, 100)
         folder = self._folder = find_folder(data_root, [version], "nuScenes")
         self._tables = [folder / f"{name}.json" for name in TABLES]
@@ -76,6 +79,10 @@ class NuScenesDataset(LidarDataset):
 
     def sample(self, index: int, seed: Seed) -> Sample:
         return super().sample(int(self._draws[index]), seed)
+
+    @classmethod
+    def encoding(cls, settings: Mapping[str, Any], in_channels: int) -> Encoding:
+        return Encoding({"intensity": 1}, zeros=1)  # a single scan's points all have age 0
 
     def _balanced_draws(self) -> np.ndarray:
         present = np.zeros((len(self.ids), len(self.classes) + 1), bool)  # the last is for -1

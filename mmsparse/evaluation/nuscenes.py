@@ -96,7 +96,8 @@ class NuScenesMetric(Metric):
             sample["id"], meta["tables"], meta["split"], np.column_stack(rows)[best], labels[best]
         )
 
-    def _score(self, results: list[_Frame]) -> tuple[Scores, Table]:
+    def _score(self, results: list) -> tuple[Scores, Table]:
+        results = list(map(_Frame._make, results))  # mmengine has made plain tuples of them
         first = results[0]
         if self.score and not any(len(frame.rows) for frame in results):
             # The devkit fails on a file with no box at all. It drops this one as out of range.

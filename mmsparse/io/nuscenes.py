@@ -91,7 +91,9 @@ class _Table(dict[str, Any]):
 
     def links(self, key: str, target: "_Table", optional: bool = False) -> np.ndarray:
         """(records,) the row of `target` that each record's `key` names, or -1 for none."""
-        rows = _Table(zip(target, range(len(target)), strict=True), **({"": -1} if optional else {}))
+        rows = _Table(
+            zip(target, range(len(target)), strict=True), **({"": -1} if optional else {})
+        )
         rows.path = target.path
         with self.reading() as records:
             return np.array([rows[record[key]] for record in records], np.int64)

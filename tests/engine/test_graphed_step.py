@@ -1,12 +1,13 @@
 import pytest
 import torch
 from toy_configs import detector, segmentor
+from toy_zoo import centerpoint, pointpillars
 
 from mmsparse.engine import Trainer, padded_inputs
 from mmsparse.engine.graphed_step import can_be_graphed
 from mmsparse.engine.padded_inputs import PaddedInputs
 
-configs = pytest.mark.parametrize("config", [detector, segmentor])
+configs = pytest.mark.parametrize("config", [detector, pointpillars, centerpoint, segmentor])
 
 
 def prepared(trainer):
@@ -28,7 +29,7 @@ def test_padding_changes_no_loss_gradient_or_statistic(device, config, new_memor
     buffers = PaddedInputs(earlier, exact.model.padding)
     buffers = PaddedInputs(inputs, exact.model.padding, buffers.capacities)
     assert buffers.load(earlier) and buffers.load(inputs)
-    assert len(buffers.value.voxels.sites) > len(inputs.voxels.sites)
+    assert len(buffers.value.voxels.coords) > len(inputs.voxels.coords)
     want, got = exact._backward(inputs), padded._backward(buffers.value)
     torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3)
     torch.testing.assert_close(padded.model.state_dict(), exact.model.state_dict())

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from toy_configs import SECOND, detector, segmentor
+from toy_zoo import centerpoint, pointpillars
 
 from mmsparse.engine import load_config
 from mmsparse.models import Batch
@@ -55,7 +56,7 @@ def test_settings_that_cannot_work_are_refused(overrides, message):
         MODELS.build(load_config(SECOND, overrides).model)
 
 
-@pytest.mark.parametrize("config", [detector, segmentor])
+@pytest.mark.parametrize("config", [detector, pointpillars, segmentor])
 @pytest.mark.parametrize("full", [0, 1])
 def test_empty_clouds_train_and_predict(device, config, full):
     model, scenes = build(config(), device)
@@ -67,8 +68,9 @@ def test_empty_clouds_train_and_predict(device, config, full):
     assert len(predictions) == 1 + full and len(predictions[0]["labels"]) == 0
 
 
-def test_a_detector_sees_each_sample_of_a_batch_alone(device):
-    model, scenes = build(detector(), device)
+@pytest.mark.parametrize("config", [detector, pointpillars, centerpoint])
+def test_a_detector_sees_each_sample_of_a_batch_alone(device, config):
+    model, scenes = build(config(), device)
     with torch.no_grad():
         both = model.eval()(model.voxelize(Batch.pack([scenes[0], scenes[1]])))
         alone = model(model.voxelize(Batch.pack([scenes[1]])))

@@ -7,9 +7,8 @@ import pytest
 import torch
 from toy_configs import ROOT
 
+from mmsparse import load_model
 from mmsparse.__main__ import main
-from mmsparse.engine import load_config
-from mmsparse.engine.evaluate import restore_model
 from mmsparse.models import Batch
 
 CONFIGS = {
@@ -18,6 +17,7 @@ CONFIGS = {
     "centerpoint": "centerpoint/centerpoint_nuscenes.py",
     "minkunet": "minkunet/minkunet34_semantickitti.py",
 }
+SCAN = "data/kitti/training/velodyne_reduced/000008.bin"
 layouts = pytest.mark.parametrize("old_layout", [False, True], ids=["spconv2", "mmcv"])
 
 
@@ -34,9 +34,11 @@ def load(shared, device, tmp_path):
         torch.save(checkpoint, theirs)
         config = ROOT / "configs" / CONFIGS[name]
         assert main(["convert", str(config), str(theirs), str(ours)]) == 0
-        model = restore_model(load_config(config, {"device": device}), ours)
-        scan = shared("data/kitti/training/velodyne_reduced/000008.bin")
-        points = np.fromfile(scan, np.float32).reshape(-1, 4)
+        model = load_model(ours, device=device).module
+        if not old_layout:
+            direct = load_model(theirs, config, device).module
+            assert all(map(torch.equal, direct.state_dict().values(), model.state_dict().values()))
+        points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
         points = np.pad(points, ((0, 0), (0, model.in_channels - 4)))
         return model, model.prepare(Batch.pack([{"points": points}])), golden
 
@@ -99,3 +101,11 @@ def test_minkunet34(load, old_layout):
     np.testing.assert_array_equal(
         model.predict(inputs)[0]["labels"][clear], golden["labels"][clear]
     )
+
+
+def test_predict_gives_a_converted_centerpoint_zeros_for_the_ring(load, shared, tmp_path, device):
+    golden = load("centerpoint", True)[2]
+    points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
+    np.c_[points, np.arange(len(points)) % 32].astype(np.float32).tofile(tmp_path / "a.pcd.bin")
+    found = load_model(tmp_path / "ours.pth", device=device).predict(tmp_path / "a.pcd.bin")
+    assert_same_boxes(vars(found), golden)
