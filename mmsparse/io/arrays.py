@@ -1,5 +1,6 @@
 """Clouds in NumPy's .npy and .npz files. Pickled objects are refused."""
 
+import io
 import math
 import zipfile
 from pathlib import Path
@@ -36,12 +37,13 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def _read_member(path: Path, file: IO[bytes], size: int) -> np.ndarray:
-    old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    start = io.BytesIO(file.read(1 << 16))  # the header's own length may be damaged
+    old = npy.read_magic(start) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(start)
     if dtype.hasobject:
         raise ValueError(f"{path}: holds pickled objects, which could run code; save plain arrays")
     rows = max(shape, default=1)
-    check_claim(path, rows, math.prod(shape) // max(rows, 1) * dtype.itemsize, size - file.tell())
+    check_claim(path, rows, math.prod(shape) // max(rows, 1) * dtype.itemsize, size - start.tell())
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)
 

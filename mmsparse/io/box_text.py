@@ -50,7 +50,7 @@ def read(path: Path) -> list[BoxRow]:
     rows = [(line, _join_words(cells) if len(cells) != width else cells) for line, cells in rows]
     if not order and len(rows[0][1]) in (KITTI_FIELDS, KITTI_FIELDS + 1):
         return _read_kitti(path, rows)
-    if not order:
+    if guessed := not order:
         order, width = _plain_order(rows), len(rows[0][1])
         if width not in (8, 9):
             raise ValueError(f"{path}, line {rows[0][0]}: {width} values; expected {_LAYOUT}")
@@ -60,7 +60,15 @@ def read(path: Path) -> list[BoxRow]:
         if len(cells) != width:
             raise ValueError(f"{where}: {len(cells)} values, expected {width} ({_LAYOUT})")
         values = _parse(where, [cells[index] for index in order[1:]])
-        boxes.append(BoxRow(where, cells[order[0]], values[:7], values[7] if values[7:] else None))
+        name, score = cells[order[0]], values[7] if values[7:] else None
+        if guessed and text.is_numeric(name):
+            name = _class_id(where, name)
+        if guessed and score is not None and not 0 <= score <= 1:
+            raise ValueError(
+                f"{where}: a score of {score:g}; quote a class that ends in a number, or name "
+                "the columns in a first line"
+            )
+        boxes.append(BoxRow(where, name, values[:7], score))
     return boxes
 
 
@@ -85,6 +93,8 @@ def _cells(line: str, separator: str) -> list[str]:
 def _is_title(cells: list[str]) -> bool:
     """Tells a title from a box, even one that is cut short."""
     numbers = [cell for cell in cells if text.is_numeric(cell)]
+    if len(numbers) == len(cells):
+        return len(cells) < 2 and "".join(cells).isdecimal()  # a count
     return len(numbers) < 2 or (len(numbers) < 4 and all(map(str.isdecimal, numbers)))
 
 
@@ -113,15 +123,24 @@ def _column_order(lines: Sequence[str]) -> tuple[list[int], int]:
 def _plain_order(rows: Sequence[_Line]) -> list[int]:
     def holds_classes(column: int) -> bool:
         cells = [cells[column] for _, cells in rows if len(cells) > column]
-        return all(cell.isdecimal() or not text.is_numeric(cell) for cell in cells)
+        return all(not text.is_numeric(cell) or text.to_float(cell).is_integer() for cell in cells)
 
     first = rows[0][1]
     words = [index for index, cell in enumerate(first) if not text.is_numeric(cell)]
     if words:
         column = words[-1] if words[-1] in (7, 8) else 0
     else:
-        column = 0 if holds_classes(0) and not holds_classes(7) else 7
+        # With `3 ... 0.0`, the class is the one that is written as an integer.
+        plain = first[0].isdecimal() and not "".join(first[7:8]).isdecimal()
+        column = 0 if holds_classes(0) and (plain or not holds_classes(7)) else 7
     return [column, *(index for index in range(len(first)) if index != column)]
+
+
+def _class_id(where: str, cell: str) -> str:
+    """np.savetxt writes class 1 as 1.000e+00."""
+    if not (number := text.to_float(cell)).is_integer():
+        raise ValueError(f"{where}: {cell[:40]} is not a class; expected {_LAYOUT}")
+    return cell if cell.isdecimal() else str(int(number))
 
 
 def _parse(where: str, cells: Sequence[str]) -> list[float]:

@@ -27,7 +27,7 @@ _ALIASES = {
     "y": ("northing", "north", "lat", "latitude"),
     "z": ("elevation", "altitude", "alt", "height"),
     "intensity": ("reflectance", "reflectivity", "remission", "i"),
-    **{colour: (colour[0], f"diffuse_{colour}") for colour in COLOURS},
+    **{colour: (f"diffuse_{colour}",) for colour in COLOURS},
 }
 _DECORATION = re.compile(r"^[\s#/%]*(scalar_)?|[(\[][^()\[\]]*[)\]]$")
 
@@ -77,6 +77,8 @@ def plain_name(name: str) -> str:
 def field_names(names: Sequence[str]) -> list[str]:
     """Our names for a file's columns, all different."""
     result = [plain_name(name) or f"column_{index}" for index, name in enumerate(names, 1)]
+    if {"r", "g", "b"} <= set(result) and not set(COLOURS) & set(result):
+        result = [dict(zip("rgb", COLOURS, strict=True)).get(name, name) for name in result]
     for usual, others in _ALIASES.items():
         other = next((other for other in others if other in result), None)
         if other and usual not in result:

@@ -1,5 +1,6 @@
 """Clouds as delimited text: .txt, .csv, .tsv, .xyz, .asc and .pts."""
 
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +19,8 @@ from mmsparse.io.cloud import (
 from mmsparse.io.table import Table
 
 MAX_TITLE_LINES = 200
+
+_FRACTION = re.compile(r"[-+]?\d+\.\d+(?![\d.])")
 
 
 def read(path: Path) -> Columns:
@@ -88,6 +91,8 @@ def _first_point(lines: list[str], filled: list[int]) -> int | None:
     rows = [_trimmed(text.split(lines[row], text.find_separator(lines[row]))) for row in filled]
     for index, cells in enumerate(rows):
         numbers = sum(map(text.is_numeric, cells))
+        if cells and all(map(_FRACTION.match, cells[:3])) and (numbers or len(cells) > 2):
+            return index
         if numbers >= 3 or (numbers == 2 and len(cells) <= 3):
             following = rows[index + 1] if index + 1 < len(rows) else cells
             if text.is_numeric(cells[0]) or not cells[0] or _shape(cells) == _shape(following):
@@ -140,9 +145,11 @@ def _find_header(table: Table) -> tuple[int | None, list[str]]:
                 f"{table.where(0)}: {len(first)} values, but line {row + 1} names {len(cells)}"
             )
     # Under other names, such as id, a, b, c, the coordinates need not come first.
-    if above and len(first) > 3 and table.separator != " ":
+    if above and first:
         cells = table.cells(above[-1])
-        if len(cells) == len(first) and all(c and not text.is_numeric(c) for c in cells):
+        are_words = len(cells) == len(first) and all(c and not text.is_numeric(c) for c in cells)
+        axes = len(set(field_names(cells[:MAX_COLUMNS])) & set(AXES))
+        if are_words and (axes == 2 or (len(first) > 3 and table.separator != " ")):
             raise ValueError(
                 f"{table.path}, line {above[-1] + 1}: name three of the columns x, y and z"
             )

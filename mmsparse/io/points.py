@@ -104,11 +104,9 @@ def write_point_labels(
             file.write(values.astype("<u4").tobytes())
         return
     field = _label_field(source, columns, field)
-    if field in columns and not kept.all():
+    if field in columns and columns[field].dtype.kind in "biuf" and not kept.all():
         before = columns[field][~kept]
-        values = values.astype(
-            object if before.dtype.kind in "US" else np.result_type(before, values)
-        )
+        values = values.astype(np.result_type(before, values))
         values[~kept] = before
     with atomic_write(destination) as file:
         _WRITERS[kind](source, file, field, values)

@@ -1,6 +1,7 @@
 """What there is to draw, whether in a picture or in a page."""
 
 import colorsys
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from mmsparse.io.cloud import is_whole
 MAX_CLASSES = 4096
 UNLABELLED, DRAWN_BOX = "#5b6470", "#ffffff"
 PALETTE = (
-    *("#ffb000", "#ff5c8a", "#4ade80", "#c084fc", "#38bdf8", "#f4f48a", "#2dd4bf", "#fb7a3c"),
-    *("#6f7bf7", "#a3c92a", "#f9b4e0", "#b08968", "#e5484d", "#2f9e6e", "#bae6fd", "#d946ef"),
+    *("#ffb000", "#ff5c8a", "#4ade80", "#c084fc", "#38bdf8", "#f4f48a", "#e5484d", "#6f7bf7"),
+    *("#fb7a3c", "#a3c92a", "#f9b4e0", "#b08968", "#2dd4bf", "#2f9e6e", "#bae6fd", "#d946ef"),
 )
+_NO_CLASS = ("unlabelled", "unlabeled", "unassigned", "never classified")
 
 ClassNames = Sequence[str] | Mapping[int, str]
 
@@ -60,8 +62,8 @@ def make_scene(
         labels = np.asarray(labels)
         if labels.shape != (len(cloud),):
             raise ValueError(f"labels are {labels.shape} for {len(cloud):,} points")
-        values, classes = _point_classes(labels, names)
-        indices = np.searchsorted(values, labels[rows]) if len(rows) else None
+        if len(rows):
+            indices, classes = _point_classes(labels, names, rows)
     fields = {name: values[rows] for name, values in cloud.fields.items()}
     groups = _box_groups(box_sets, list(names.values()))
     return Scene(_printable(title), len(cloud), cloud.xyz[rows], fields, indices, classes, groups)
@@ -79,25 +81,40 @@ def _printable(text: str) -> str:
 
 
 def _point_classes(
-    labels: np.ndarray, names: Mapping[int, str]
+    labels: np.ndarray, names: Mapping[int, str], rows: np.ndarray
 ) -> tuple[np.ndarray, list[PointClass]]:
-    """A class's colour follows from its id, so that it is the same in every picture."""
+    """The class of each of `rows`, and the classes. Ids of one name are one class."""
     values, counts = np.unique(labels, return_counts=True)
     if len(values) > MAX_CLASSES:
         raise ValueError(f"{len(values):,} different labels; the limit is {MAX_CLASSES:,}")
     if values.dtype.kind in "US":
         words = values.astype(str).tolist()
         order = _order(list(names.values()), words)
-        kinds = [(word, order[word.casefold()]) for word in words]
+        slots = {word: order[word.casefold()] for word in words}
     elif values.dtype.kind in "biuf" and is_whole(values).all():
         ids = values.astype(np.int64).tolist()
-        kinds = [(names.get(i, f"class {i}" if i >= 0 else "unlabelled"), i) for i in ids]
+        words = [str(names.get(i, f"class {i}" if i >= 0 else "unlabelled")) for i in ids]
+        slots = _colour_slots({**names, **dict(zip(ids, words, strict=True))})
     else:
         raise ValueError("labels must be whole numbers or names")
-    return values, [
-        PointClass(_printable(str(name)), class_colour(index), count)
-        for (name, index), count in zip(kinds, counts.tolist(), strict=True)
+    places = {word: place for place, word in enumerate(dict.fromkeys(words))}
+    merged = np.array([places[word] for word in words], np.int64)
+    totals = np.bincount(merged, counts, len(places)).astype(np.int64).tolist()
+    classes = [
+        PointClass(_printable(word), class_colour(-1 if word in _NO_CLASS else slots[word]), total)
+        for word, total in zip(places, totals, strict=True)
     ]
+    return merged[np.searchsorted(values, labels[rows])], classes
+
+
+def _colour_slots(names: Mapping[int, str]) -> dict[str, int]:
+    """A small id has the same colour in every picture. Large ones take the colours left over."""
+    slots = {str(name): i for i, name in reversed(names.items()) if i < len(PALETTE)}
+    free = (slot for slot in itertools.count() if slot not in names or slot >= len(PALETTE))
+    for name in map(str, names.values()):
+        if name not in slots:
+            slots[name] = next(free)
+    return slots
 
 
 def _order(first: Sequence[str], others: Sequence[str]) -> dict[str, int]:

@@ -169,7 +169,7 @@ function shade(bytes, depths, width, reach) {
     const behind =
       Math.max(depths[at - reach] - own, 0) + Math.max(depths[at + reach] - own, 0) +
       Math.max(depths[at - step] - own, 0) + Math.max(depths[at + step] - own, 0);
-    bytes[4 * at + 3] = 90 + 165 / (1 + (40 * behind) / own);
+    bytes[4 * at + 3] = 125 + 130 / (1 + (40 * behind) / own);
   }
 }
 
@@ -190,7 +190,7 @@ function drawBoxes(view) {
   const context = canvas.getContext("2d");
   context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, width / 2, height / 2);
   context.clearRect(-innerWidth, -innerHeight, 2 * innerWidth, 2 * innerHeight);
-  Object.assign(context, { lineWidth: 1.3, font: "11px system-ui, sans-serif", textAlign: "center" });
+  Object.assign(context, { lineJoin: "round", font: "11px system-ui, sans-serif", textAlign: "center" });
   const inView = (point) => {
     const offset = point.map((value, i) => value - view.eye[i]);
     return [dot(offset, view.right), -dot(offset, view.up), dot(offset, view.forward)];
@@ -203,7 +203,8 @@ function drawBoxes(view) {
   };
   let captions = 0;
   for (const group of scene.groups.filter((group) => !group.hidden)) {
-    context.strokeStyle = context.fillStyle = group.colour;
+    // A dark rim sets lines and letters off from points of the same colour.
+    Object.assign(context, { strokeStyle: "#0d1117c0", lineWidth: 3, fillStyle: group.colour });
     context.beginPath();
     group.boxes.forEach((box, index) => {
       const score = group.scores?.[index];
@@ -221,9 +222,12 @@ function drawBoxes(view) {
       const legible = Math.max(right - left, Math.max(...ys) - top) > 28;
       if (legible && Math.abs(left) < innerWidth && captions++ < MAX_CAPTIONS) {
         const caption = score === undefined ? group.name : `${group.name} ${score.toFixed(2)}`;
-        context.fillText(caption, (left + right) / 2, top - 4, 200);
+        context.strokeText(caption, (left + right) / 2, top - 5, 200);
+        context.fillText(caption, (left + right) / 2, top - 5, 200);
       }
     });
+    context.stroke();
+    Object.assign(context, { strokeStyle: group.colour, lineWidth: 1.3 });
     context.stroke();
   }
 }

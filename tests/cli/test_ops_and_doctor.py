@@ -1,0 +1,89 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from mmsparse import nn, ops
+from mmsparse.__main__ import main
+from mmsparse.cli import _self_test, doctor
+from mmsparse.ops import ext_loader
+from mmsparse.registry import MODELS
+
+
+def test_ops_lists_every_op_and_layer_once(capsys):
+    assert main(["ops"]) == 0
+    out = capsys.readouterr().out
+    layers = set(nn.__all__) & set(MODELS.module_dict)
+    assert sorted(re.findall(r"^  (\w+)\(", out, re.MULTILINE)) == sorted({*ops.__all__, *layers})
+    assert "boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor" in out
+
+
+def test_ops_by_name(capsys):
+    assert main(["ops", "submconv3"]) == 0
+    out = capsys.readouterr().out
+    assert "SubMConv3d(in_channels: int" in out and "sparse_conv(" not in out
+    assert main(["ops", "force_kernels"]) == 0 and "turing" in capsys.readouterr().out
+    assert main(["ops", "voxelise"]) == 1 and "did you mean voxelize" in capsys.readouterr().err
+
+
+def test_a_sound_installation(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "DEPENDENCIES", doctor.DEPENDENCIES[:2])
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"^ok +cpu test +sparse convolution", out, re.MULTILINE)
+    assert f"{ext_loader.ext.selected_kernels()[0]} kernels" in out
+
+
+def test_the_self_test_notices_a_wrong_kernel(device, monkeypatch):
+    assert "agree" in _self_test.run(device)
+    right = ops.box_iou_rotated
+    monkeypatch.setattr(ops, "box_iou_rotated", lambda a, b: right(a, b) * 0.99)
+    with pytest.raises(ArithmeticError, match=r"rotated IoU is off by 0\.01"):
+        _self_test.run(device)
+
+
+def test_a_missing_extension(tmp_path):
+    ignored = shutil.ignore_patterns("_ext.*", "csrc")
+    shutil.copytree(doctor.PACKAGE, tmp_path / "mmsparse", ignore=ignored)
+    # -S and a plain path: the hook of an editable install would find the real extension.
+    paths = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
+    done = subprocess.run(
+        [sys.executable, "-S", "-m", "mmsparse", "doctor"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search(r"FAIL +extension .*cannot be loaded.*\n +fix: .*pip install", done.stdout)
+
+
+def test_a_stale_extension_and_a_missing_dependency(capsys, monkeypatch):
+    monkeypatch.setattr(ext_loader, "ext", ext_loader.load_ext("_ext"))
+    monkeypatch.setattr(ext_loader, "_import", ext_loader._import.__wrapped__)
+    monkeypatch.setattr(ext_loader, "source_digest", lambda: "edited")
+    monkeypatch.setitem(sys.modules, "lzf", None)
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert re.search(r"other sources.*\n +fix: .*pip install -e", out)
+    assert re.search(r"FAIL +python-neo-lzf .*\n +fix: .*pip install python-neo-lzf", out)
+
+
+@pytest.mark.parametrize(
+    "arch, built, chosen, level, text",
+    [
+        (90, "75,90", "auto", "ok", "wgmma kernels for sm_90"),
+        (90, "75,90", "mma", "ok", "mma.sync kernels for sm_90, as"),
+        (89, "75,80,80ptx,90", "auto", "ok", "mma.sync kernels for sm_80"),
+        (120, "75,80,80ptx,90", "auto", "note", "from PTX for sm_80"),
+        (80, "75,86,90", "auto", "FAIL", "no kernels"),
+        (86, "", "auto", "FAIL", "no kernels"),
+        (70, "75", "auto", "FAIL", "need sm_75"),
+    ],
+)
+def test_which_kernels_a_card_gets(arch, built, chosen, level, text):
+    finding = doctor.examine_gpu("cuda:0", "Card", arch, built.split(","), chosen)
+    assert finding.level == level and text in finding.text and bool(finding.fix) == (level != "ok")

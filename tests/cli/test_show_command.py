@@ -1,0 +1,132 @@
+import base64
+import json
+import re
+
+import numpy as np
+import pytest
+from cloud_files import COUNT, LABELS, XYZ, write, write_cloud
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
+
+from mmsparse import io
+from mmsparse.__main__ import main
+from mmsparse.datasets.folder.layout import PREDICTIONS_RECORD
+from mmsparse.visualization import draw_cloud, page
+from mmsparse.visualization.scene import PALETTE
+
+BOX = [500_000, 5_400_000, 290, 30, 20, 10, 0.5]
+LINE = " ".join(map(str, BOX)) + " Car\n"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path / "data")
+
+
+def scene_of(path):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text())[1])
+
+
+def shown(tmp_path, *arguments):
+    assert main(["show", *map(str, arguments), "-o", str(tmp_path / "view.html")]) == 0
+    return scene_of(tmp_path / "view.html")
+
+
+def counts(scene):
+    return {kind["name"]: kind["points"] for kind in scene["classes"]}
+
+
+@pytest.mark.parametrize(
+    "cloud, boxes",
+    [
+        ("a.xyz", "a.txt"),
+        ("lidar/a.xyz", "label/a.txt"),
+        ("a.xyz", "Labels/a_boxes.csv"),
+        ("points/train/a.xyz", "labels/train/a.txt"),
+    ],
+)
+def test_boxes_are_found_in_the_usual_layouts(tmp_path, cloud, boxes):
+    write(tmp_path / "data" / cloud, write_cloud(tmp_path, "bare.xyz").read_bytes())
+    write(tmp_path / "data" / boxes, LINE)
+    scene = shown(tmp_path, cloud)
+    (group,) = scene["groups"]
+    assert group["name"] == "Car"
+    np.testing.assert_allclose(np.add(group["boxes"][0][:3], scene["origin"]), BOX[:3], rtol=1e-12)
+    assert shown(tmp_path, cloud, "--alone")["groups"] == []
+
+
+def test_detections_are_drawn_over_the_true_boxes(tmp_path):
+    cloud = write_cloud(tmp_path / "data/points", "big.ply")
+    write(tmp_path / "data/labels/big.txt", LINE)
+    io.write_boxes(tmp_path / "out/big.json", io.Boxes([BOX, BOX], ["Car", "Van"], [0.9, 0.2]))
+    groups = shown(tmp_path, cloud, "--boxes", tmp_path / "out", "--min-score", 0.5)["groups"]
+    assert [(g["name"], g["scores"]) for g in groups] == [("true box", None), ("Car", [0.9])]
+
+
+@pytest.mark.parametrize("name", ["old.laz", "binary.pcd", "matrix.npy", "bare.xyz"])
+def test_labels_as_predict_writes_them(tmp_path, name):
+    cloud, out = write_cloud(tmp_path / "data", name), tmp_path / "out"
+    io.write_point_labels(cloud, out / name, np.where(np.arange(COUNT) < 10, 2, 6))
+    classes = [{"name": "soil", "id": 2}, {"name": "roof", "id": 6}]
+    write(out / "_classes.json", json.dumps({"classes": classes}))
+    write(out / PREDICTIONS_RECORD, "{}")
+    assert counts(shown(tmp_path, cloud)) == {}
+    for arguments in [[out / name], [cloud, "--labels", out], [cloud, "--labels", out / name]]:
+        assert counts(shown(tmp_path, *arguments)) == {"soil": 10, "roof": 30}
+
+
+def test_labels_beside_a_cloud_or_in_a_field(tmp_path):
+    cloud = write_cloud(tmp_path / "data/pointclouds", "old.las")
+    io.write_point_labels(cloud, tmp_path / "tile.las", np.repeat([2, 6], 20))
+    assert counts(shown(tmp_path, tmp_path / "tile.las")) == {"ground": 20, "building": 20}
+    write(tmp_path / "data/labels/segmentation/old.bin", bytes([0] * 39 + [1]))
+    assert counts(shown(tmp_path, cloud, "--classes", "a", "b")) == {"a": 39, "b": 1}
+    assert counts(shown(tmp_path, cloud, "--field", "Withheld")) == {"class 0": 20, "class 1": 20}
+
+
+def test_a_bad_file_is_an_error_only_if_it_was_asked_for(tmp_path, capsys):
+    cloud, bad = write_cloud(tmp_path / "data", "big.ply"), write(tmp_path / "data/big.json", "[")
+    with pytest.warns(UserWarning, match=r"big\.json, line 1"):
+        assert main(["show", str(cloud)]) == 0
+    assert (tmp_path / "data/big_view.png").exists()
+    for options, problem in [
+        (["--boxes", str(bad)], "big.json, line 1"),
+        (["--alone", "--field", "class"], "has no field class"),
+        (["--alone", "-o", "a.gif"], "must end in"),
+        (["--alone", "-o", str(cloud)], "would overwrite"),
+    ]:
+        assert main(["show", str(cloud), *options]) == 1
+        assert problem in capsys.readouterr().err
+
+
+def test_the_picture_puts_classes_where_they_are(tmp_path):
+    xyz = np.random.default_rng(0).uniform(0, 100, (3000, 3)) + XYZ[0]
+    cloud = io.PointCloud(xyz, {}, np.ones(len(xyz), bool))
+    east = xyz[:, 0] > XYZ[0, 0] + 50
+    draw_cloud(tmp_path / "a.png", cloud, labels=east, class_names=["$^$", "_b"], title="$\\x$")
+    picture = imread(tmp_path / "a.png")[:-100, :, :3]  # without the legend
+    west, east = (np.nonzero(abs(picture - to_rgb(c)).max(2) < 0.02)[1] for c in PALETTE[:2])
+    assert len(west) > 1000 and west.max() < east.min() + 10
+
+
+def test_a_large_cloud_is_sampled_and_keeps_its_precision(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "MAX_DRAWN_POINTS", 25)
+    cloud = io.read_points(write_cloud(tmp_path, "big.ply"))
+    draw_cloud(tmp_path / "a.html", cloud, labels=LABELS)
+    scene = scene_of(tmp_path / "a.html")
+    xyz = np.frombuffer(base64.b64decode(scene["xyz"]), "<f4").reshape(25, 3) + scene["origin"]
+    gaps = np.abs(xyz[:, None] - XYZ).max(2)
+    assert gaps.min(1).max() < 1e-5 and sum(counts(scene).values()) == scene["total"] == COUNT
+    names = [
+        scene["classes"][i]["name"] for i in np.frombuffer(base64.b64decode(scene["labels"]), "<u2")
+    ]
+    assert names == [f"class {label}" for label in LABELS[gaps.argmin(1)]]
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_clouds_of_no_extent(tmp_path, count):
+    cloud = io.PointCloud(XYZ[:count], {}, np.ones(count, bool))
+    for name in ("a.png", "a.html"):
+        draw_cloud(tmp_path / name, cloud, io.Boxes([], []), LABELS[:count])
+    assert scene_of(tmp_path / "a.html")["total"] == count and imread(tmp_path / "a.png").size

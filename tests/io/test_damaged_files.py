@@ -1,0 +1,150 @@
+"""Parsers meet damaged files in a process of their own, with a cap on its memory and its time."""
+
+import io
+import json
+import os
+import random
+import re
+import resource
+import struct
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cloud_files import CLOUDS, COUNT, LABELS, XYZ, saved, write
+
+import mmsparse.io
+
+MEMORY_CAP = 512 << 20  # beyond what the imports take
+ROUNDS = int(os.environ.get("MMSPARSE_FUZZ_ROUNDS", 80))
+WORDS = [b"", b"-1", b"0", b"1e999", b"nan", b"49999999", b"9" * 30, b'"', b"\n", b"[]", b"\xff"]
+
+
+def run_capped(function, folder):
+    pytest.importorskip("laspy")
+    if sys.platform != "linux":
+        pytest.skip("the cap on memory needs Linux")
+    tests = Path(__file__).resolve().parents[1]
+    paths = os.pathsep.join(map(str, [tests.parent, tests]))
+    environment = os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, __file__, function.__name__, folder]
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=60 + ROUNDS)
+    assert done.returncode == 0, (done.stdout[-200:] + done.stderr[-2000:]).decode()
+
+
+def test_a_header_that_claims_too_many_points_is_refused(tmp_path):
+    run_capped(claim_too_many, tmp_path)
+
+
+def test_mutated_and_truncated_files_give_a_result_or_a_named_error(tmp_path):
+    run_capped(fuzz, tmp_path)
+
+
+def with_count(name, count):
+    data = CLOUDS[name](XYZ)
+    if name.endswith((".las", ".laz")):
+        at, layout = (107, "<I") if "old" in name else (247, "<Q")
+        return data[:at] + struct.pack(layout, count) + data[at + struct.calcsize(layout) :]
+    if name.endswith(".npy"):
+        file = io.BytesIO()
+        header = {"descr": "<f8", "fortran_order": False, "shape": (count, 4)}
+        np.lib.format.write_array_header_1_0(file, header)
+        return file.getvalue() + XYZ.tobytes()
+    data = data.replace(b"WIDTH 20", b"WIDTH %d" % (count // 2))
+    return re.sub(rb"(vertex |POINTS |^)%d" % COUNT, rb"\g<1>%d" % count, data, count=1)
+
+
+def claim_too_many(folder):
+    for name in CLOUDS.keys() - {"named.npz", "headed.csv", "bare.xyz"}:
+        # The second is within the limit, but not in the file.
+        for count, problem in [(10**9, "limit|announces"), (49_000_000, "truncated|damaged")]:
+            path = write(folder / name, with_count(name, count))
+            error = attempt(mmsparse.io.read_points, path)
+            assert isinstance(error, ValueError) and re.search(problem, str(error)), (name, error)
+
+
+def attempt(function, path, *arguments):
+    try:
+        return function(path, *arguments)
+    except ValueError as error:
+        assert path.name in str(error) and not isinstance(error.__cause__, MemoryError), error
+        return error
+
+
+def mutated(data, generator):
+    data = bytearray(data)
+    for _ in range(generator.choice([1, 1, 2, 5])):
+        at = generator.randrange(min(len(data), generator.choice([400, 10**6])) or 1)
+        match generator.randrange(6):
+            case 0:
+                del data[at:]
+            case 1:
+                del data[at : at + generator.randrange(1, 30)]
+            case 2:
+                data[at : at + 4] = generator.choice([b"\xff" * 4, b"\xff\xff\xff\x7f", bytes(4)])
+            case 3 if word := re.search(rb"[\w.-]+", bytes(data[at:])):
+                data[at + word.start() : at + word.end()] = generator.choice(WORDS)
+            case _:
+                data[at : at + 1] = generator.randbytes(1)
+    return bytes(data)
+
+
+def samples():
+    xyz = dict.fromkeys("xyz", 1.5)
+    size = dict.fromkeys(["length", "width", "height"], 2)
+    corners = [[x, y, z] for z in (0, 1) for x, y in [(0, 0), (0, 1), (1, 1), (1, 0)]]
+    centroid = {"name": "a", "centroid": xyz, "dimensions": size, "rotations": {"z": 90}}
+    ours = {"name": "a", "box": [1] * 7, "score": 0.5, "velocity": [0, 1]}
+    sustech = {"obj_type": "a", "psr": {"position": xyz, "scale": xyz, "rotation": xyz}}
+    clouds = {name: make(XYZ) for name, make in CLOUDS.items()}
+    clouds["scan.bin"] = np.arange(160, dtype="<f4").tobytes()
+    clouds["words.csv"] = b'Plot\nx;y;z;class\n1,5;2;3;"a b"\n4;5;6;c\n'
+    boxes = {
+        "lines.txt": "1.5 2 3 4 5 6 0.5 Car\n" * 2,
+        "headed.csv": "class,x,y,z,dx,dy,dz,yaw,score\nCar,1.5,2,3,4,5,6,0.5,1\n",
+        "kitti.txt": "Car -1 -1 -10 -1 -1 -1 -1 1.5 2 4 2.25 1.5 10.25 0.5 0.9\n" * 2,
+        "labelcloud.json": json.dumps({"objects": [centroid, {"name": "b", "vertices": corners}]}),
+        "sustech.json": json.dumps([sustech]),
+        "ours.json": json.dumps({"format": "mmsparse-boxes", "version": 1, "boxes": [ours]}),
+    }
+    labels = {
+        "a.label": LABELS.astype("<u4").tobytes(),
+        "a.npy": saved(np.save, LABELS),
+        "a.txt": saved(np.savetxt, LABELS, fmt="%d"),
+    }
+    yield mmsparse.io.read_points, clouds
+    yield mmsparse.io.read_boxes, {name: text.encode() for name, text in boxes.items()}
+    yield mmsparse.io.read_point_labels, labels
+
+
+def fuzz(folder):
+    warnings.simplefilter("error", RuntimeWarning)
+    generator = random.Random(0)
+    for read, files in samples():
+        for name, data in files.items():
+            print(name, flush=True)
+            read(write(folder / name, data))
+            refused = 0
+            for _ in range(ROUNDS):
+                path = write(folder / name, mutated(data, generator))
+                found = attempt(read, path)
+                refused += isinstance(found, ValueError)
+                if isinstance(found, mmsparse.io.PointCloud):
+                    assert np.isfinite(found.xyz).all() and found.kept.sum() == len(found)
+                    assert all(values.shape == (len(found),) for values in found.fields.values())
+                    copy = folder / f"copy{mmsparse.io.labelled_suffix(path)}"
+                    labels = np.ones(len(found))
+                    if attempt(mmsparse.io.write_point_labels, path, copy, labels) is None:
+                        assert name == "scan.bin" or len(read(copy)) == len(found)
+            assert refused, name
+
+
+if __name__ == "__main__":
+    import laspy  # noqa: F401
+
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + MEMORY_CAP,) * 2)
+    globals()[sys.argv[1]](Path(sys.argv[2]))
