@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from mmsparse.datasets.s3dis import S3DISDataset
+
+__all__ = ["S3DISDataset"]
