@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset, Sample, Transform
-from mmsparse.datasets.transforms.scene import take_points
+from mmsparse.datasets.transforms.scene import take_boxes, take_points
 from mmsparse.registry import TRANSFORMS
 from mmsparse.utils.checks import check_block_size, check_count, check_fraction
 
@@ -53,8 +53,7 @@ class RandomBlock(Transform):
             rows = rng.choice(rows, self.num_points, replace=False)
         take_points(sample, rows)
         if "boxes" in sample:
-            kept = _inside(sample["boxes"].T, *corners)
-            sample["boxes"], sample["labels"] = sample["boxes"][kept], sample["labels"][kept]
+            take_boxes(sample, _inside(sample["boxes"].T, *corners))
 
 
 def _inside(axes: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
