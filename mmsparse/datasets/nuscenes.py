@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,12 @@ class NuScenesDataset(LidarDataset):
             scans.append(self._index.earlier[scans[-1]])
         return scans
 
+    def _own_files(self, frame: str) -> list[Path]:
+        """The files that it reads and the key frame before does not."""
+        row = self._rows[frame]
+        before = self._index.key_scans[row - 1] if row else -1
+        return list(map(self._file, takewhile(lambda s: s != before, self._scans_of(frame))))
+
     def _file(self, scan: int) -> Path:
         return self._folder.parent / self._index.files[scan].decode()
 
@@ -140,8 +147,8 @@ class NuScenesDataset(LidarDataset):
         super().check()
 
     def source(self) -> tuple[str, list[Path]]:
-        scans = [self._file(scan) for frame in self.ids for scan in self._scans_of(frame)]
+        scans = [path for frame in self.ids for path in self._own_files(frame)]
         return f"nuScenes {self._folder.resolve()} {self.split} {self.sweeps}", self._tables + scans
 
     def _file_checks(self, frame: str) -> Iterator[Callable[[], object]]:
-        return (partial(check_sweep, self._file(scan)) for scan in self._scans_of(frame))
+        return (partial(check_sweep, path) for path in self._own_files(frame))

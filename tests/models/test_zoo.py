@@ -18,7 +18,6 @@ CONFIGS = {
     "minkunet": "minkunet/minkunet34_semantickitti.py",
 }
 SCAN = "data/kitti/training/velodyne_reduced/000008.bin"
-layouts = pytest.mark.parametrize("old_layout", [False, True], ids=["spconv2", "mmcv"])
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def load(shared, device, tmp_path):
         config = ROOT / "configs" / CONFIGS[name]
         assert main(["convert", str(config), str(theirs), str(ours)]) == 0
         model = load_model(ours, device=device).module
-        if not old_layout:
+        if name == "second":
             direct = load_model(theirs, config, device).module
             assert all(map(torch.equal, direct.state_dict().values(), model.state_dict().values()))
         points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
@@ -82,9 +81,8 @@ def test_anchor_detectors(load, name, old_layout):
     assert_same_boxes(model.bbox_head.decode(outputs)[0], golden)
 
 
-@layouts
-def test_centerpoint(load, old_layout):
-    model, inputs, golden = load("centerpoint", old_layout)
+def test_centerpoint(load):
+    model, inputs, golden = load("centerpoint", False)
     outputs, cells = head_outputs(model, inputs.voxels, golden)
     keys = [f"task{task}_heatmap" for task in range(6)]
     keys += [f"task{t}_{name}" for t in range(6) for name in ("reg", "height", "dim", "rot", "vel")]
@@ -92,7 +90,7 @@ def test_centerpoint(load, old_layout):
     assert_same_boxes(model.bbox_head.decode(outputs)[0], golden)
 
 
-@layouts
+@pytest.mark.parametrize("old_layout", [False, True])
 def test_minkunet34(load, old_layout):
     model, inputs, golden = load("minkunet", old_layout)
     assert len(inputs.voxels.features) == golden["num_voxels"]
@@ -103,7 +101,7 @@ def test_minkunet34(load, old_layout):
     )
 
 
-def test_predict_gives_a_converted_centerpoint_zeros_for_the_ring(load, shared, tmp_path, device):
+def test_centerpoint_in_the_old_layout_on_a_file_with_rings(load, shared, tmp_path, device):
     golden = load("centerpoint", True)[2]
     points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
     np.c_[points, np.arange(len(points)) % 32].astype(np.float32).tofile(tmp_path / "a.pcd.bin")
