@@ -1,5 +1,6 @@
 """One pass over a folder, which keeps what a config is worked out from."""
 
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -172,6 +173,9 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
     bare = [f.name for f in layout.frames if not reader.is_labelled(f) and f.split != "test"]
     warn_of(bare, "no label file, so left out (an empty file means no objects)")
     warn_of([cloud.frame.name for cloud in result.clouds if not cloud.size], "no points")
+    steep = result.extents()[:, 2] > 100 * result.extents()[:, :2].max(1)
+    names = [cloud.frame.name for cloud in itertools.compress(result.filled(), steep)]
+    warn_of(names, "x and y look like longitude and latitude, and need projecting to lengths")
     if not label_field:
         strays = [p for p in layout.stray_labels if holds_boxes(p) == (reader.task == DETECTION)]
         warn_of([str(p.relative_to(layout.root)) for p in strays], "labels without a cloud")

@@ -128,6 +128,15 @@ def test_boxes_in_a_large_projected_tile(tmp_path, init):
     assert config["anchors"]["Forklift"]["z"] == pytest.approx(0, abs=0.1)
 
 
+def test_clouds_named_as_splits_and_in_degrees(tmp_path, init):
+    xyz, values = tile(count=300)
+    save_csv(tmp_path / "data/train.txt", xyz, label=values)
+    save_csv(tmp_path / "data/val.txt", xyz / [1e5, 1e5, 1], label=values)
+    config, said = init()
+    assert "longitude and latitude" in said and said.endswith(": val.txt")
+    assert build_section("val_dataset", config["val_dataset"]).ids == ["val.txt"]
+
+
 def test_labels_in_an_unnamed_last_column_are_no_input(tmp_path, init):
     save(tmp_path / "data/a.npy", np.column_stack(tile()))
     config, said = init()

@@ -18,7 +18,8 @@ _CLOUD_FOLDER = re.compile(r"(point[_ -]?)?clouds?|points?|lidar|velodyne|scans?
 _LABEL_FOLDER = re.compile(r"labels?(_\d)?|annotations?|annos?|b?boxes|segmentation|gt")
 _OTHER_FOLDER = re.compile(r"calib\w*|cameras?|image\w*|radar|aux_lidar|ego_pose|work_dirs|__\w+")
 _LABEL_STEM = re.compile(r"(.+)[._-](labels?|boxes)", re.IGNORECASE)
-_NOTE_STEM = re.compile(r"_?classes|readme|licen[cs]e|train|val|trainval|test|poses|times|calib")
+_NOTE_STEM = re.compile(r"_?classes|readme|licen[cs]e|poses|times|calib")
+_LIST_NAME = re.compile(r"(train|val|trainval|test)\.txt")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
@@ -55,7 +56,7 @@ def find_layout(data_root: StrPath) -> Layout:
     for path in _files(root):
         if path.name.lower() in ("_classes.json", "classes.txt"):
             class_lists.append(root / path)
-        elif not (_suffix(path) in _TEXT_SUFFIXES and _NOTE_STEM.fullmatch(path.stem.lower())):
+        elif not _is_note(root / path):
             groups[_key(path)].append(path)
 
     frames, strays = [], []
@@ -103,7 +104,7 @@ def stated_splits(layout: Layout) -> dict[str, list[Frame]]:
             named[name].append(frame)
     for split in ("train", "val", "test"):
         lists = [layout.root / folder / f"{split}.txt" for folder in ("ImageSets", "")]
-        if path := next((path for path in lists if path.is_file()), None):
+        if path := next((path for path in lists if path.is_file() and _is_note(path)), None):
             for name in read_split(path):
                 if len(named[name]) != 1:
                     raise ValueError(f"{path} lists {name}, the name of {len(named[name])} clouds")
@@ -157,8 +158,16 @@ def _key(path: Path) -> _Key:
     return *(name for name in folders if not any(k.fullmatch(name) for k in kinds)), stem
 
 
+def _is_note(path: Path) -> bool:
+    """Whether a text is neither cloud nor labels."""
+    if _LIST_NAME.fullmatch(path.name):
+        return all(numbers < 3 for numbers, _ in _first_rows(path))
+    return _suffix(path) in _TEXT_SUFFIXES and bool(_NOTE_STEM.fullmatch(path.stem.lower()))
+
+
 def _split_of(path: Path) -> str | None:
-    return next(filter(None, (_SPLITS.get(name.lower()) for name in path.parts[:-1])), None)
+    names = *path.parts[:-1], _stem(path)
+    return next(filter(None, (_SPLITS.get(name.lower()) for name in names)), None)
 
 
 def _in_label_folder(path: Path) -> bool:

@@ -1,9 +1,16 @@
-"""The pieces of a frame, cached on disk where reading them again would be slow."""
+"""The pieces of a frame, cached on disk where reading them again would be slow.
 
+A cache file is an `.npz` for each piece and then one that indexes them, end to end. A zip file is
+read from its end, so the whole opens as the index. One archive would have its whole directory
+parsed for every block.
+"""
+
+import contextlib
 import hashlib
+import io
 import warnings
 import zipfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +36,7 @@ class PieceStore:
         digest = hashlib.sha256(repr((reader, [f.resolve() for f in self.files])).encode())
         self._path = cache_dir() / f"cloud-{digest.hexdigest()[:24]}.npz"
         self._state: str | None = None  # of the files, while the cache is in use
+        self._offsets = np.zeros(0, np.int64)  # of the pieces in the cache
         self._census: Census | None = None
         self._held: list[Piece] | None = None  # where the cache cannot be written
 
@@ -44,12 +52,12 @@ class PieceStore:
             return Piece(*(array.copy() for array in self._held[index]))
         if self._state is None:
             return self.reader.pieces(self.frame)[index]
-        try:
-            with open(self._path, "rb") as file, np.load(file, allow_pickle=False) as stored:
-                if stored["state"] == self._state:
-                    return Piece(*(stored[f"{index}.{name}"] for name in Piece._fields))
-        except _DAMAGE:
-            pass
+        with contextlib.suppress(*_DAMAGE), open(self._path, "rb") as file:
+            start, end = self._offsets[index : index + 2].tolist()
+            file.seek(start)
+            stored = np.load(io.BytesIO(file.read(end - start)), allow_pickle=False)
+            if stored["state"] == self._state:
+                return Piece(*(stored[name] for name in Piece._fields))
         rebuilt, pieces = self._build()
         if len(rebuilt.sizes) != len(census.sizes):
             raise ValueError(f"{self.frame.cloud} changed while it was in use; start again")
@@ -61,6 +69,7 @@ class PieceStore:
             with open(self._path, "rb") as file, np.load(file, allow_pickle=False) as stored:
                 if stored["format_version"] == FORMAT_VERSION and stored["state"] == state:
                     census, self._state = Census(*(stored[key] for key in Census._fields)), state
+                    self._offsets = stored["offsets"]
                     return census
         except _DAMAGE:
             pass
@@ -71,13 +80,8 @@ class PieceStore:
         pieces = self.reader.pieces(self.frame)
         census, self._state = _count(pieces), None
         if self._is_slow():
-            arrays = {"format_version": FORMAT_VERSION, "state": state, **census._asdict()}
-            for index, piece in enumerate(pieces):
-                arrays |= {f"{index}.{name}": array for name, array in piece._asdict().items()}
             try:
-                with atomic_write(self._path) as file:
-                    np.savez(file, **arrays)
-                self._state = state
+                self._write(pieces, census, state)
             except OSError as error:
                 self._held = pieces
                 warnings.warn(
@@ -87,12 +91,25 @@ class PieceStore:
                 )
         return census, pieces
 
+    def _write(self, pieces: list[Piece], census: Census, state: str) -> None:
+        with atomic_write(self._path) as file:
+            sizes = [file.write(_archive(state=state, **piece._asdict())) for piece in pieces]
+            offsets = np.cumsum([0, *sizes])
+            header = {"format_version": FORMAT_VERSION, "state": state, "offsets": offsets}
+            file.write(_archive(**header, **census._asdict()))
+        self._state, self._offsets = state, offsets
+
     def _is_slow(self) -> bool:
         suffix = self.frame.cloud.suffix.lower()
         if self.reader.encoding.block_size is None and suffix in (".pcd", ".ply"):
             with open(self.frame.cloud, "rb") as file:
                 return b"ascii" in file.read(2048)
         return bool(self.reader.encoding.block_size) or suffix not in (".bin", ".npy", ".las")
+
+
+def _archive(**arrays: Any) -> bytes:
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
 
 
 def _count(pieces: list[Piece]) -> Census:
