@@ -27,8 +27,10 @@ ASPRS = {
     17: "bridge deck",
     18: "high noise",
 }
-_NUMBER_FIRST = re.compile(r"(?P<value>-?\d+)[\s,;:=|]+(?P<name>.+)")
-_NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[\t,;:=|]\s*(?P<value>-?\d+)")
+_VALUE, _NAME = r'"?(?P<value>-?\d+)(\.0+)?"?', r"""(?P<name>"[^"]+"|[^\t,;|"]+?)"""
+_MORE = r"\s*([\t,;|].*)?"  # columns such as a colour
+_NUMBER_FIRST = re.compile(rf"{_VALUE}[\s,;:=|]+{_NAME}{_MORE}")
+_NUMBER_LAST = re.compile(rf"{_NAME}\s*[\t,;:=|]\s*{_VALUE}{_MORE}")
 
 
 def uses_asprs(survey: Survey) -> bool:
@@ -51,8 +53,12 @@ def read_class_list(path: Path) -> dict[int, str]:
     lines = [line.strip(" \t,;") for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
-        matches = [pattern.fullmatch(line.replace('"', "")) for line in lines]
+        matches = [pattern.fullmatch(line[:300]) for line in lines]
         numbered = [match for match in matches if match]
-        if numbered and all(matches[-len(numbered) :]) and 2 * len(numbered) >= len(lines):
-            return {int(match["value"]): match["name"] for match in numbered}  # below any title
+        if numbered and 2 * len(numbered) >= len(lines):
+            first = matches.index(numbered[0])  # below any title
+            if None in matches[first:]:
+                line = lines[matches.index(None, first)]
+                raise ValueError(f"{path}: {line[:40]!r} is not a number and a name, as others are")
+            return {int(match["value"]): match["name"].strip('"') for match in numbered}
     return {value: line.strip('"') for value, line in enumerate(lines)}

@@ -58,7 +58,7 @@ class Encoding:
             values = np.nan_to_num(
                 field_of(fields, key, name).astype(np.float32), posinf=0, neginf=0
             )
-            if scale == PER_CLOUD:
+            if isinstance(scale, str):
                 features[:, column] = (values / (typical_top(values) or 1)).clip(-2, 2)
             else:
                 features[:, column] = values / scale
@@ -107,7 +107,8 @@ class BlockGrid:
 
     def __init__(self, xyz: np.ndarray, size: float, name: str) -> None:
         self.xy = xyz[:, :2]
-        self.low, high = (self.xy.min(0), self.xy.max(0)) if len(xyz) else np.zeros((2, 2))
+        filled = self.xy if len(xyz) else np.zeros((1, 2))
+        self.low, high = filled.min(0), filled.max(0)
         counts = np.maximum(np.ceil((high - self.low) / size), 1)
         if counts.max() > MAX_BLOCKS_ACROSS:
             raise ValueError(f"{name} spans {counts.max():.3g} blocks of {size}; is it damaged?")

@@ -164,8 +164,8 @@ def _join_boxes(passes: Iterator[tuple[Block, Output]], slack: float) -> Output:
         rows = np.flatnonzero(found["labels"] == label)
         boxes = found["boxes"][rows, :7]
         boxes[:, :3] -= boxes[0, :3]
-        inputs = torch.from_numpy(boxes).float(), torch.from_numpy(found["scores"][rows])
-        kept[rows[ops.nms3d(*inputs, SEAM_IOU).numpy()]] = True
+        scores = torch.from_numpy(found["scores"][rows])
+        kept[rows[ops.nms3d(torch.from_numpy(boxes).float(), scores, SEAM_IOU).numpy()]] = True
     order = np.flatnonzero(kept)[np.argsort(-found["scores"][kept], kind="stable")]
     return {key: rows[order] for key, rows in found.items()}
 

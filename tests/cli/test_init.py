@@ -158,6 +158,7 @@ def test_the_voxel_size_follows_the_spacing():
         "0 floor\n1 door 2",
         '\ufeffid,name\r\n0,floor\r\n\r\n1,"door 2"\r\n',
         "My classes\nfloor;0\ndoor 2;1\n",
+        "0.0,floor,255,0,0\n1.0,door 2,0,0,255\n",
         "1: door 2\n0: floor\n",
     ],
 )
@@ -175,6 +176,7 @@ def test_class_lists(tmp_path, text):
         ({"a.xyz": "1 2 3\n"}, ["--task=detection"], "has a file of boxes"),
         ({"a.xyz": "1 2 3\n"}, ["--label-field=kind"], "no cloud has the field kind"),
         ({"a.xyz": "1 2 3\n", "a.labels": "1\n"}, [], "fewer than two classes"),
+        ({"a.csv": "x,y,z,class\n1,2,3,oak\n4,5,6,oak\n"}, [], "the clouds have x, y, z, class"),
         ({"a.xyz": "1 2 3\n", "a.pcd": ""}, [], "two clouds of one name"),
         ({"a.xyz": "1 2 3\n"}, ["--out=data/a.xyz", "--force"], "must be the name of a .py"),
     ],

@@ -183,7 +183,7 @@ def _values_of(
         raise ValueError(f"label_values must be like dict(ground=2), not {label_values!r}")
     classes, given = check_classes(classes), dict(label_values or {})
     by_label = dict(zip(class_indices(given, classes, "label_values"), given.values(), strict=True))
-    result = []
+    result: list[Sequence[int | str]] = []
     for label, name in enumerate(classes):
         if task == SEGMENTATION and given and label not in by_label:
             raise ValueError(f"label_values needs a value for {name}")

@@ -191,7 +191,10 @@ def _may_be_cloud(root: Path, path: Path) -> bool:
         return False
     if _suffix(path) not in _TEXT_SUFFIXES or _CLOUD_FOLDER.fullmatch(path.parent.name.lower()):
         return True
-    return any(numbers >= 3 and not words for numbers, words in _first_rows(root / path))
+    # Points may have a column of words too, but seven numbers and a word are a box.
+    rows = [row for row in _first_rows(root / path) if any(row)]
+    worded = sum(3 <= numbers < 7 for numbers, _ in rows)
+    return worded > len(rows) / 2 or any(numbers >= 3 and not words for numbers, words in rows)
 
 
 def _first_rows(path: Path) -> list[tuple[int, int]]:
