@@ -1,2 +1,154 @@
-GPU_SUITES: dict = {}
-CPU_SUITES: dict = {}
+"""Window attention, fused and in pointops' steps, on the stratified pairs of a scan."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmsparse import ops
+from mmsparse.compat.pointops import attention as pointops
+from mmsparse.ops.reference import attention as reference
+
+from .setting import Setting
+from .timing import Row, Step, gpu_ms, peak_mib, require_close, wall_ms
+
+POINTS, PAIRS, HEADS, CHANNELS, BINS = 81_368, 3_220_000, 6, 16, 64
+CPU_SHARE = 8  # the references need gigabytes at full size
+
+
+class Case(NamedTuple):
+    name: str
+    op: Callable[..., Tensor]
+    twin: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+
+
+def _builder(setting: Setting, share: int, device: str) -> Callable[..., ops.PairList]:
+    """Lists the pairs of a shuffled part of the scan, in windows just large enough for PAIRS."""
+    scan, count = torch.tensor(setting.scans.points["full"][:, :3]), POINTS // share
+    rows = torch.randperm(max(count, len(scan)), generator=torch.Generator().manual_seed(0))
+    xyz, offset = scan[rows[:count] % len(scan)].to(device), torch.tensor([count], device=device)
+    sampled, window = ops.furthest_point_sample(xyz[None], count // 8)[0], 0.1
+
+    def build(_: int = 0) -> ops.PairList:
+        return ops.stratified_pairs(xyz, offset, sampled, window, 4 * window / BINS)
+
+    while (found := len(build())) < PAIRS // share:
+        window *= max(1.002, (PAIRS / share / found) ** 0.25)
+    return build
+
+
+def _cases(pairs: ops.PairList, dtype: torch.dtype = torch.float32) -> Iterator[Case]:
+    """Each call sorts the pairs anew. Tables are float32 throughout, as under autocast."""
+    i, j, bins, count = pairs.queries, pairs.keys, pairs.rel_idx, pairs.num_queries
+    assert bins is not None
+    offsets = torch.searchsorted(i, torch.arange(count + 1).to(i), out_int32=True)
+
+    def leaves(*shape: int, dtype: torch.dtype = dtype) -> list[Tensor]:
+        return [torch.randn(shape, dtype=dtype, device=i.device).requires_grad_() for _ in range(3)]
+
+    q, k, v = leaves(count, HEADS, CHANNELS)
+    tables = leaves(BINS, HEADS, CHANNELS, 3, dtype=torch.float32)
+    attn = leaves(len(pairs), HEADS)[0]
+    for name, inputs in (("three tables", (q, k, v, *tables)), ("no tables", (q, k, v))):
+        yield Case(
+            f"pair_attention, {name}",
+            lambda q, k, v, *tables: ops.pair_attention(q, k, v, copy.copy(pairs), *tables),
+            lambda q, k, v, *tables: reference.pair_attention(q, k, v, i, j, bins, *tables),
+            inputs,
+        )
+    yield Case(
+        "attention_step1_v2",
+        lambda q, k: pointops.attention_step1_v2(q, k, j, offsets, 0),
+        lambda q, k: reference.pair_dot(q, k, i, j),
+        (q, k),
+    )
+    yield Case(
+        "attention_step2",
+        lambda attn, v: pointops.attention_step2(attn, v, i, j),
+        lambda attn, v: reference.pair_sum(attn, v, i, j, count),
+        (attn, v),
+    )
+    yield Case(
+        "dot_prod_with_idx",
+        lambda q, table: pointops.dot_prod_with_idx(q, i, table, bins),
+        lambda q, table: reference.pair_dot(q, None, i, j, bins, table),
+        (q, tables[0]),
+    )
+    yield Case(
+        "dot_prod_with_idx_v3",
+        lambda q, k, *both: pointops.dot_prod_with_idx_v3(
+            q, offsets, 0, k, j, both[0], both[1], bins
+        ),
+        lambda q, k, *both: reference.pair_dot(q, k, i, j, bins, both[0], both[1], product=False),
+        (q, k, *tables[:2]),
+    )
+    yield Case(
+        "attention_step2_with_rel_pos_value_v2",
+        lambda attn, v, table: pointops.attention_step2_with_rel_pos_value_v2(
+            attn, v, offsets, 0, j, table, bins
+        ),
+        lambda attn, v, table: reference.pair_sum(attn, v, i, j, count, bins, table),
+        (attn, v, tables[2]),
+    )
+
+
+def _steps(case: Case, with_twin: bool) -> dict[str, Step]:
+    """Forward and backward, once the op is seen to agree with its reference."""
+    grad = torch.randn_like(case.op(*case.inputs))
+
+    def step_of(op: Callable[..., Tensor]) -> Step:
+        def step(_: int) -> Any:
+            out = op(*case.inputs)
+            return out, *torch.autograd.grad(out, case.inputs, grad)
+
+        return step
+
+    steps = {"mmsparse ms": step_of(case.op)}
+    if with_twin:
+        steps["reference ms"] = step_of(case.twin)
+        for got, want in zip(*(step(0) for step in steps.values()), strict=True):
+            require_close(case.name, got, want, 1e-3)
+    return steps
+
+
+def _gpu_row(steps: dict[str, Step], repeats: int) -> Row:
+    ours = steps["mmsparse ms"]
+    row = {**wall_ms({"mmsparse ms": ours}, "cuda", repeats), "GPU ms": gpu_ms(ours)}
+    row["added MiB"] = peak_mib(ours)
+    if twin := steps.get("reference ms"):
+        row |= wall_ms({"reference ms": twin}, "cuda", 4)
+    return row
+
+
+def gpu_attention(setting: Setting) -> Iterator[Row]:
+    """The references run where the card has the 16 GiB that they need."""
+    build = _builder(setting, 1, "cuda")
+    pairs, roomy = build(), torch.cuda.mem_get_info()[0] > 16 << 30
+    size = {"points": pairs.num_queries, "pairs": len(pairs)}
+    yield {"case": "stratified_pairs", **size, **_gpu_row({"mmsparse ms": build}, setting.repeats)}
+    for case in _cases(pairs):
+        yield {"case": case.name, **size, **_gpu_row(_steps(case, roomy), setting.repeats)}
+    case = next(_cases(pairs, torch.float16))
+    yield {"case": f"{case.name}, fp16", **size, **_gpu_row(_steps(case, False), setting.repeats)}
+
+
+def cpu_attention(setting: Setting) -> Iterator[Row]:
+    build, repeats = _builder(setting, CPU_SHARE, "cpu"), max(1, setting.repeats // 8)
+    pairs = build()
+    for threads in sorted({1, setting.cores}):
+        size = {"points": pairs.num_queries, "pairs": len(pairs), "threads": threads}
+        with setting.threads(threads):
+            times = wall_ms({"mmsparse ms": build}, "cpu", repeats)
+            rows = [{"case": "stratified_pairs", **size, **times}]
+            for case in _cases(pairs):
+                times = wall_ms(_steps(case, True), "cpu", repeats)
+                ratio = times["reference ms"] / times["mmsparse ms"]
+                rows.append({"case": case.name, **size, **times, "times as fast": ratio})
+        yield from rows
+
+
+GPU_SUITES = {"gpu-attention": gpu_attention}
+CPU_SUITES = {"cpu-attention": cpu_attention}

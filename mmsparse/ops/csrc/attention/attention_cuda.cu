@@ -13,6 +13,7 @@ namespace mmsparse::cuda {
 namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / 32, kTileRows = PairJob::kTileRows;
+constexpr int kUsualChannels = 16;
 
 struct Layout {
   int team;            // lanes that share a pair: 4, 8, 16 or 32
@@ -42,7 +43,8 @@ __device__ __forceinline__ Sum dot(const Quad<Sum>& x, const Quad<Sum>& y) {
 __device__ __forceinline__ float exponential(float x) { return __expf(x); }
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
 
-template <class T, PairStep kStep>
+// kUsual fixes the commonest case when compiling: aligned heads of 16, and all in shared memory.
+template <class T, PairStep kStep, bool kUsual>
 struct Walker {
   using Sum = Accumulator<T>;
   using Q = Quad<Sum>;
@@ -67,19 +69,23 @@ struct Walker {
     Q own_factor, value;
   };
 
+  __device__ __forceinline__ int channels() const { return kUsual ? kUsualChannels : job.channels; }
+  __device__ __forceinline__ int width() const { return kUsual ? kUsualChannels : job.width; }
+  __device__ __forceinline__ int team() const { return kUsual ? kUsualChannels / 4 : layout.team; }
+  __device__ __forceinline__ bool aligned() const { return kUsual || layout.aligned; }
   __device__ __forceinline__ int64_t cell(int row) const { return int64_t(row) * job.heads + head; }
 
   // Zeros for row -1, and past the last channel.
   __device__ __forceinline__ Q load(const void* data, int row, int channel) const {
     Pack<T, 4> found = {};
-    if (row >= 0 && channel < job.channels) {
-      const T* from = static_cast<const T*>(data) + cell(row) * job.channels + channel;
-      if (layout.aligned) {
+    if (row >= 0 && channel < channels()) {
+      const T* from = static_cast<const T*>(data) + cell(row) * channels() + channel;
+      if (aligned()) {
         found = load_pack<4>(from);
       } else {
         MMS_UNROLL
         for (int i = 0; i < 4; ++i)
-          if (channel + i < job.channels) found[i] = from[i];
+          if (channel + i < channels()) found[i] = from[i];
       }
     }
     return {Sum(found[0]), Sum(found[1]), Sum(found[2]), Sum(found[3])};
@@ -87,23 +93,23 @@ struct Walker {
 
   // Adds up the warp's teams, and stores that.
   __device__ __forceinline__ void store_total(void* data, int row, int channel, Q sum) const {
-    for (int apart = layout.team; apart < 32; apart *= 2) {
+    for (int apart = team(); apart < 32; apart *= 2) {
       MMS_UNROLL
       for (int i = 0; i < 4; ++i) sum[i] += __shfl_xor_sync(kAllLanes, sum[i], apart);
     }
-    if (threadIdx.x % 32 >= layout.team || channel >= job.channels) return;
-    T* to = static_cast<T*>(data) + cell(row) * job.channels + channel;
-    if (layout.aligned) return store_pack<4>(to, {T(sum[0]), T(sum[1]), T(sum[2]), T(sum[3])});
+    if (threadIdx.x % 32 >= team() || channel >= channels()) return;
+    T* to = static_cast<T*>(data) + cell(row) * channels() + channel;
+    if (aligned()) return store_pack<4>(to, {T(sum[0]), T(sum[1]), T(sum[2]), T(sum[3])});
     MMS_UNROLL
     for (int i = 0; i < 4; ++i)
-      if (channel + i < job.channels) to[i] = T(sum[i]);
+      if (channel + i < channels()) to[i] = T(sum[i]);
   }
 
   __device__ __forceinline__ Sum team_total(Sum x) const {
     x += __shfl_xor_sync(kAllLanes, x, 1);
     x += __shfl_xor_sync(kAllLanes, x, 2);
 #pragma unroll 1
-    for (int apart = 4; apart < layout.team; apart *= 2) x += __shfl_xor_sync(kAllLanes, x, apart);
+    for (int apart = 4; apart < team(); apart *= 2) x += __shfl_xor_sync(kAllLanes, x, apart);
     return x;
   }
 
@@ -123,10 +129,10 @@ struct Walker {
   __device__ __forceinline__ Q with_position(Q x, int role, const PairWalk::Pair& pair,
                                              int channel) const {
     if (!job.tables[role]) return x;
-    const Sum* table = tables[role] + (channel < job.width ? channel : 0);
+    const Sum* table = tables[role] + (channel < width() ? channel : 0);
     MMS_UNROLL
     for (int axis = 0; axis < 3; ++axis)
-      add_scaled(x, Sum(1), load_pack<4>(table + pair.bins[axis] * job.width));
+      add_scaled(x, Sum(1), load_pack<4>(table + pair.bins[axis] * width()));
     return x;
   }
 
@@ -151,11 +157,11 @@ struct Walker {
   // Teams take turns, since their bins may coincide. Lanes 0 to 2 of each take the axes.
   __device__ __forceinline__ void count_in(Sum* histogram, const PairWalk::Pair& pair, Sum first,
                                            Sum second) const {
-    const int lane = threadIdx.x % 32, axis = lane & (layout.team - 1);
+    const int lane = threadIdx.x % 32, axis = lane & (team() - 1);
     const int bin = axis == 0 ? pair.bins[0] : axis == 1 ? pair.bins[1] : pair.bins[2];
     auto* sums = reinterpret_cast<Pack<Sum, kSums>*>(histogram) + bin;
     const int own_turn = axis < 3 && pair.partner >= 0 ? lane - axis : -1;
-    for (int turn = 0; turn < 32; turn += layout.team) {
+    for (int turn = 0; turn < 32; turn += team()) {
       if (turn == own_turn) {
         Pack<Sum, kSums> sum = *sums;
         sum[0] += first;
@@ -168,8 +174,8 @@ struct Walker {
 
   // Computes the 4 * team channels of the row's results from `base` on.
   __device__ __forceinline__ void walk(int row, int base, Sum* histogram) const {
-    const int lane = threadIdx.x % 32, span = 4 * layout.team, teams = 32 / layout.team;
-    const int own_team = lane / layout.team, first_channel = 4 * (lane & (layout.team - 1));
+    const int lane = threadIdx.x % 32, span = 4 * team(), teams = 32 / team();
+    const int own_team = lane / team(), first_channel = 4 * (lane & (team() - 1));
     const int channel = base + first_channel;
     const int begin = job.walk.start_of(row), end = job.walk.start_of(row + 1);
     Features x = {};
@@ -179,7 +185,7 @@ struct Walker {
     if (kByQuery) {
       log_sum = static_cast<const Sum*>(job.log_sums)[cell(row)];
 #pragma unroll 1
-      for (int c = first_channel; c < job.channels; c += span)
+      for (int c = first_channel; c < channels(); c += span)
         delta += dot(load(job.grad, row, c), load(job.out, row, c));
       delta = team_total(delta);
       if (lane == 0) static_cast<Sum*>(job.deltas)[cell(row)] = delta;
@@ -199,9 +205,9 @@ struct Walker {
 
         // A head that is wider than a warp's reach still needs its whole dot products.
         Sum score = 0, slope = 0;
-        if (!kSum && job.channels > span) {
+        if (!kSum && channels() > span) {
 #pragma unroll 1
-          for (int c = first_channel; c < job.channels; c += span) {
+          for (int c = first_channel; c < channels(); c += span) {
             if (c == channel) continue;
             Features rest = {};
             load_end(rest, !kByKey, row, c);
@@ -246,11 +252,11 @@ struct Walker {
 
     if (kAttend) {
       Sum highest = top;
-      for (int apart = layout.team; apart < 32; apart *= 2)
+      for (int apart = team(); apart < 32; apart *= 2)
         highest = max(highest, __shfl_xor_sync(kAllLanes, highest, apart));
       const Sum kept = exponential(top - highest);
       total *= kept;
-      for (int apart = layout.team; apart < 32; apart *= 2)
+      for (int apart = team(); apart < 32; apart *= 2)
         total += __shfl_xor_sync(kAllLanes, total, apart);
       sum = scaled(sum, total == 0 ? 0 : kept / total);
       if (lane == 0) static_cast<Sum*>(job.log_sums)[cell(row)] = highest + log(total);
@@ -264,7 +270,7 @@ struct Walker {
   // channels.
   __device__ __forceinline__ void multiply_out(const Sum* histograms, int first_row, int rows,
                                                int part, bool fresh) const {
-    const int quads = job.width / 4, size = job.histogram_size();
+    const int quads = width() / 4, size = job.histogram_size();
     for (int item = threadIdx.x; item < size / 4 * quads; item += kThreads) {
       const int entry = item / quads * 4, channel = item % quads * 4;
       Q sums[4] = {};
@@ -280,8 +286,8 @@ struct Walker {
       for (int i = 0; i < 4; ++i) {
         const int bin = (entry + i) / kSums;
         if (bin >= 3 * job.walk.length) break;
-        Q* partial = reinterpret_cast<Q*>(job.partial<Sum>(part, i % kSums, head) +
-                                          bin * job.width + channel);
+        Q* partial =
+            reinterpret_cast<Q*>(job.partial<Sum>(part, i % kSums, head) + bin * width() + channel);
         Q sum = fresh ? Q{} : *partial;
         add_scaled(sum, Sum(kByQuery && i % 2 == 0 ? job.scale : 1), sums[i]);
         *partial = sum;
@@ -290,7 +296,7 @@ struct Walker {
   }
 };
 
-template <class T, PairStep kStep>
+template <class T, PairStep kStep, bool kUsual>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     walk_kernel(const __grid_constant__ PairJob job, const __grid_constant__ Layout layout) {
   using Sum = Accumulator<T>;
@@ -300,24 +306,25 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   const int head = blockIdx.x % job.heads, part = blockIdx.x / job.heads;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
-  Walker<T, kStep> walker{job, layout, head};
+  Walker<T, kStep, kUsual> walker{job, layout, head};
   MMS_UNROLL
   for (int role = 0; role < 3; ++role) {
-    const Sum* table = walker.tables[role] = job.packed_table<Sum>(role, head);
-    if (!layout.stages || !table) continue;
+    const Sum* table = job.packed_table<Sum>(role, head);
     Sum* staged = shared + layout.table_start[role];
+    walker.tables[role] = kUsual || layout.stages ? staged : table;
+    if (!layout.stages || !table) continue;
     for (int i = 4 * threadIdx.x; i < job.head_size(); i += 4 * kThreads)
       *reinterpret_cast<Quad<Sum>*>(staged + i) = load_pack<4>(table + i);
-    walker.tables[role] = staged;
   }
   if (threadIdx.x == 0) next_slot = kWarps;
   __syncthreads();
 
   const bool sums = kStep != PairStep::Dot && kStep != PairStep::Attend && job.sums;
   const int64_t size = job.histogram_size();
-  Sum* histograms =
-      job.histograms ? static_cast<Sum*>(job.histograms) + blockIdx.x * size * kTileRows : shared;
-  const int results = kStep == PairStep::Dot ? 1 : job.channels;
+  Sum* histograms = !kUsual && job.histograms
+                        ? static_cast<Sum*>(job.histograms) + blockIdx.x * size * kTileRows
+                        : shared;
+  const int results = kStep == PairStep::Dot ? 1 : walker.channels();
   for (int first = part * kTileRows; first < job.walk.rows; first += job.parts * kTileRows) {
     const int rows = min(kTileRows, job.walk.rows - first);
     for (int slot = warp; slot < rows;) {
@@ -327,8 +334,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
           *reinterpret_cast<Quad<Sum>*>(histogram + i) = {};
         __syncwarp();
       }
-#pragma unroll 1
-      for (int base = 0; base < results; base += 4 * layout.team)
+      for (int base = 0; base < results; base += 4 * walker.team())
         walker.walk(first + slot, base, histogram);
       // Where the block must wait for its slowest warp, the rows go to whichever is free.
       slot = sums ? __shfl_sync(kAllLanes, lane ? 0 : atomicAdd(&next_slot, 1), 0) : slot + kWarps;
@@ -359,19 +365,19 @@ __global__ void merge_kernel(const PairJob job) {
   grad[target] = total;
 }
 
-template <class T>
+template <class T, bool kUsual>
 auto kernel_for(PairStep step) {
   switch (step) {
     case PairStep::Dot:
-      return walk_kernel<T, PairStep::Dot>;
+      return walk_kernel<T, PairStep::Dot, kUsual>;
     case PairStep::Sum:
-      return walk_kernel<T, PairStep::Sum>;
+      return walk_kernel<T, PairStep::Sum, kUsual>;
     case PairStep::Attend:
-      return walk_kernel<T, PairStep::Attend>;
+      return walk_kernel<T, PairStep::Attend, kUsual>;
     case PairStep::QueryGrad:
-      return walk_kernel<T, PairStep::QueryGrad>;
+      return walk_kernel<T, PairStep::QueryGrad, kUsual>;
     default:
-      return walk_kernel<T, PairStep::KeyGrad>;
+      return walk_kernel<T, PairStep::KeyGrad, kUsual>;
   }
 }
 
@@ -395,7 +401,10 @@ void launch_walk(const Context& context, const PairJob& job) {
   layout.stages = bytes < context.shared_bytes;  // which leaves room for next_slot
   if (!layout.stages) bytes = histogram_bytes;
 
-  const auto kernel = kernel_for<T>(job.step);
+  const bool usual =
+      job.channels == kUsualChannels && layout.aligned && layout.stages && !job.histograms;
+  const auto kernel =
+      usual ? kernel_for<T, sizeof(T) != 8>(job.step) : kernel_for<T, false>(job.step);
   if (bytes >= 48 << 10)  // always to the same size, so that threads cannot undo each other's
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          context.shared_bytes - 16);
