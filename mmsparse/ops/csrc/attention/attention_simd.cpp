@@ -65,7 +65,7 @@ class Walker {
       for (count_ = 0; count_ < kChunk && position < end; ++position) {
         PairWalk::Pair& pair = pairs_[count_] = job_.walk.at(position);
         for (int& bin : pair.bins) bin *= channels_;
-        count_ += pair.partner >= 0;
+        if (pair.partner >= 0) prefetch(pair.partner), ++count_;
       }
       for (head_ = 0; count_ && head_ < job_.heads; ++head_) visit_chunk();
     }
@@ -141,6 +141,15 @@ class Walker {
         for (int bin : pairs_[i].bins) add_to(partial + bin + c, share);
       }
     }
+  }
+
+  // Partners lie anywhere, and a head's turn alone would ask for too few of them at a time.
+  MMS_INLINE void prefetch(int partner) const {
+    constexpr int64_t kLine = 64 / sizeof(T);
+    const bool by_key = job_.step == PairStep::KeyGrad;
+    for (const void* data : {by_key ? job_.q : job_.k, by_key ? job_.grad : job_.v})
+      for (int64_t c = 0; data && c < std::min(pitch_, 8 * kLine); c += kLine)
+        __builtin_prefetch(static_cast<const T*>(data) + partner * pitch_ + c, 0, 2);
   }
 
   void begin_row() {
