@@ -25,7 +25,7 @@ def cached_arrays(
     # The state of the files is kept out of the name, so that a rebuild replaces the old file.
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()
     path, state = cache_dir() / f"{prefix}-{digest[:16]}.npz", fingerprint(files)
-    arrays = _read(kind, path, version, state)
+    arrays: Any = _read(kind, path, version, state)
     if arrays is None:
         arrays = build()
         try:

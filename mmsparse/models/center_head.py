@@ -218,7 +218,8 @@ class CenterHead(nn.Module):
         corners = np.stack(np.divmod(cells, self.map_shape[1])[::-1], 1) * self._step + self._origin
         boxes = center_coding.decode(values, corners, self._step)
         if self.nms_radii is None:
-            kept = ops.nms3d(*map(torch.from_numpy, (boxes, scores)), self.nms_iou).numpy()
+            inputs = torch.from_numpy(boxes), torch.from_numpy(scores)
+            kept = ops.nms3d(*inputs, self.nms_iou).numpy()
         else:
             kept = _circle_nms(boxes[:, :2], self.nms_radii[labels], self.max_boxes)
         found = {"boxes": boxes, "scores": scores, "labels": labels}
