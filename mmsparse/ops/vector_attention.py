@@ -9,7 +9,6 @@ from .autograd import first_order
 from .ext_loader import ext
 from .operands import as_type, empty_gradients, floats, in_one_type, int32s
 from .precision import accumulator
-from .segment import Segments, segment_reduce
 
 
 def _neighbour_rows(own: Tensor | None, source: Tensor, idx: Tensor) -> Tensor:
@@ -31,8 +30,8 @@ class _NeighbourRows(torch.autograd.Function):
         grad_own = grad.sum(1) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return grad_own, None, None
-        edges = Segments(ctx.saved_tensors[0].view(-1), ctx.sources)
-        sums = segment_reduce(grad.flatten(0, 1), edges)
+        sums = grad.new_empty(ctx.sources, grad.shape[2])
+        ext.scatter_rows(grad.contiguous(), *ctx.saved_tensors, sums)
         return grad_own, sums.neg_() if ctx.subtracts else sums, None
 
 

@@ -56,22 +56,31 @@ struct Task {
     }
   }
 
-  // For a few points of a large cloud, which are not worth a pass over all of it.
-  void fill_strip_where_indexed() const {
-    const int cells = job.length * job.fan;
-    strip[points.count] = Vector{};
-    for (int cell = groups.first * cells; cell < (groups.first + 1) * cells; ++cell) {
-      if (!in_range(job.ids[cell], points.count)) continue;
-      Vector found = {};
-      for (int c = 0; c < std::min(width, kSide); ++c)
-        found[c] = feature(job.ids[cell])[int64_t(c) * job.sources];
-      strip[job.ids[cell]] = found;
+  // Picking a small part of a cloud is not worth transposing all of it.
+  bool picks_few() const { return !job.stacked && !job.weighted && job.length <= points.count / 3; }
+
+  template <bool kScatters>
+  void by_channel() const {
+    constexpr int kLine = 64 / sizeof(T);
+    const int* ids = job.ids + groups.first * job.length;
+    for (int64_t c = 0; c < std::min(width, kSide); ++c) {
+      T *row = feature(0) + c * job.sources, *picked = column(groups.first, 0) + c * job.length;
+      if (kScatters) std::fill_n(row, points.count, T(0));
+      // The next row is read in order, a line for each pick, while this one is read at random.
+      const int ahead =
+          !kScatters && c + 1 < width && job.length >= points.count / kLine ? points.count : 0;
+      for (int q = 0; q < job.length; ++q) {
+        const bool found = in_range(ids[q], points.count);
+        if (!kScatters) picked[q] = found ? row[ids[q]] : 0;
+        if (kScatters && found) row[ids[q]] += picked[q];
+        if (q < ahead / kLine) __builtin_prefetch(row + job.sources + q * kLine);
+      }
     }
   }
 
   void gather() const {
-    const bool few = !job.stacked && job.length * job.fan < points.count / 32;
-    few ? fill_strip_where_indexed() : fill_strip();
+    if (picks_few()) return by_channel<false>();
+    fill_strip();
     for (int group = groups.first; group < groups.first + groups.count; ++group)
       for (int q = 0; q < job.length; q += kSide) {
         const int count = job.length - q, cell = (group * job.length + q) * job.fan;
@@ -92,6 +101,7 @@ struct Task {
   }
 
   void scatter() const {
+    if (picks_few()) return by_channel<true>();
     std::fill_n(strip, points.count + 1, Vector{});
     for (int group = groups.first; group < groups.first + groups.count; ++group)
       for (int q = 0; q < job.length; q += kSide) {

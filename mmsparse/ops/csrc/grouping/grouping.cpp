@@ -159,6 +159,10 @@ NeighbourJob plan_neighbours(const Call& call, const Tensor& source, const Tenso
           source.data};
 }
 
+Sorted edges_by_source(Call& call, const NeighbourJob& job) {
+  return {call, view(call, job.idx, DType::Int32, {job.queries * job.fan}), job.sources};
+}
+
 AggregateJob plan_aggregate(const Call& call, const Tensor& value, const Tensor& position,
                             const Tensor& weight, const Tensor& idx, const Tensor& statistics) {
   AggregateJob job{plan_neighbours(call, value, idx)};
@@ -249,6 +253,20 @@ void neighbour_rows(const Tensor& own, const Tensor& source, const Tensor& idx, 
   if (out.numel()) MMS_RUN_SIMD(call, subtract_rows, job);
 }
 
+void scatter_rows(const Tensor& rows, const Tensor& idx, const Tensor& sums) {
+  Call call("gather_rows backward", sums);
+  const NeighbourJob job = plan_neighbours(call, sums, idx);
+  call.expect("grad", rows, job.dtype, {job.queries, job.fan, job.channels});
+  if (!fresh(call, sums)) return;
+  if (!call.on_cuda())
+    return call.run_cpu([&] {
+      MMS_PICK_SIMD(call.context().isa, scatter_rows)(call.context(), job, rows.data, sums.data);
+    });
+  const Sorted edges = edges_by_source(call, job);
+  segment_reduce(edges.ids, edges.order, edges.starts,
+                 view(call, rows.data, job.dtype, {idx.numel(), job.channels}), "sum", sums, {});
+}
+
 void vector_aggregate(const Tensor& value, const Tensor& position, const Tensor& weight,
                       const Tensor& idx, const Tensor& statistics, const Tensor& out) {
   Call call("vector_aggregate", value);
@@ -268,9 +286,7 @@ void vector_aggregate_backward(const Tensor& value, const Tensor& position, cons
   job.grad_source = gradient(call, "grad_value", grad_value, value);
   job.grad_position = gradient(call, "grad_position", grad_position, position);
   job.grad_weight = gradient(call, "grad_weight", grad_weight, weight);
-  if (job.grad_source)
-    job.edges =
-        Sorted(call, view(call, idx.data, DType::Int32, {idx.numel()}), job.sources).grouping();
+  if (job.grad_source && call.on_cuda()) job.edges = edges_by_source(call, job).grouping();
   if (job.channels) MMS_RUN_SIMD(call, aggregate_backward, job);
 }
 

@@ -19,6 +19,8 @@ void scatter_columns(const Tensor& features, const Tensor& indices, const Tensor
 
 // out[i, t] = source[idx[i, t]], or with `own`, own[i] - source[idx[i, t]].
 void neighbour_rows(const Tensor& own, const Tensor& source, const Tensor& idx, const Tensor& out);
+// The adjoint of the former: `sums` (n, c) gets the `rows` (m, K, c) of each point's edges.
+void scatter_rows(const Tensor& rows, const Tensor& idx, const Tensor& sums);
 
 // With `statistics`, (2, n, g), the weights go through a softmax, whose peak and inverse sum it
 // gets.
@@ -41,6 +43,7 @@ void bind_grouping(Module& module) {
   module.def("gather_columns", &gather_columns);
   module.def("scatter_columns", &scatter_columns);
   module.def("neighbour_rows", &neighbour_rows);
+  module.def("scatter_rows", &scatter_rows);
   module.def("vector_aggregate", &vector_aggregate);
   module.def("vector_aggregate_backward", &vector_aggregate_backward);
   module.def("assign_score_withk_forward", &assign_score_withk_forward);

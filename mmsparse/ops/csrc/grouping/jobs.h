@@ -62,7 +62,7 @@ struct AggregateJob : NeighbourJob {
   void* statistics;  // (2, queries, groups) of the accumulator type
   void* out;         // (queries, channels): the result, or in backward its gradient
   void *grad_source, *grad_position, *grad_weight;  // null if unwanted or empty
-  Grouping edges;                                   // by source
+  Grouping edges;                                   // CUDA: by source
 };
 
 struct AssignJob {
@@ -102,16 +102,15 @@ MMS_SIMD_LAUNCHERS(
     void assign_scores_backward(const Context&, const AssignJob& job);)
 // clang-format on
 
-// A CPU thread adds up a strip of channels alone. CUDA sums the edge rows of each point.
-namespace baseline {
-void scatter_columns(const Context&, const ColumnJob& job);
-}
-namespace avx2 {
-void scatter_columns(const Context&, const ColumnJob& job);
-}
-namespace avx512 {
-void scatter_columns(const Context&, const ColumnJob& job);
-}
+// CPU threads add into parts of the result that they own. CUDA sorts the edges by point instead.
+#define MMS_SCATTER_LAUNCHERS(isa)                                                          \
+  namespace isa {                                                                           \
+  void scatter_columns(const Context&, const ColumnJob& job);                               \
+  void scatter_rows(const Context&, const NeighbourJob& job, const void* rows, void* sums); \
+  }
+MMS_SCATTER_LAUNCHERS(baseline)
+MMS_SCATTER_LAUNCHERS(avx2)
+MMS_SCATTER_LAUNCHERS(avx512)
 namespace cuda {
 void edge_sources(const Context&, const ColumnJob& job, int* ids);
 // Turns (points, channels padded to kRowPack) rows into job.features.

@@ -1,10 +1,9 @@
 // The steps of vector attention. Vectors are as wide as the count of groups allows, so that a
 // vector of weights serves every repeat of the groups along the channels.
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
-#include "common/simd.h"
+#include "common/exponential.h"
 #include "grouping/jobs.h"
 
 namespace mmsparse::MMS_ISA {
@@ -22,32 +21,15 @@ struct Lanes {
   static MMS_INLINE void store(void* data, int64_t at, Vector vector) {
     std::memcpy(static_cast<T*>(data) + at, &vector, sizeof vector);
   }
-
-  // For x <= 0, or NaN.
-  static MMS_INLINE Vector exp(Vector x) {
-    if constexpr (std::is_same_v<T, float>) {
-      using Bits = decltype(x < x);
-      constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
-      const Vector shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
-      const Vector r = x - power * 0.693359375f + power * 2.12194440e-4f;
-      Vector series = r * (1.f / 5040) + 1.f / 720;
-      for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-        series = series * r + term;
-      const Vector scale = Vector((((Bits(shifted) & 255) + 127) & 255) << 23);
-      return x < -87.f ? Vector{} : series * scale;
-    } else {
-      for (int lane = 0; lane < W; ++lane) x[lane] = std::exp(x[lane]);
-      return x;
-    }
-  }
 };
 
 template <class T, int W>
 struct Aggregation : Lanes<T, W> {
-  using Lanes<T, W>::load, Lanes<T, W>::store, Lanes<T, W>::exp;
+  using Lanes<T, W>::load, Lanes<T, W>::store;
   using Vector = typename Lanes<T, W>::Vector;
+  using Value = T;
 
-  const AggregateJob job;  // a copy cannot alias the output
+  const AggregateJob job;
 
   MMS_INLINE int64_t peak_at(int64_t query, int g) const { return query * job.groups + g; }
   MMS_INLINE int64_t scale_at(int64_t query, int g) const {
@@ -56,7 +38,7 @@ struct Aggregation : Lanes<T, W> {
   MMS_INLINE Vector weight(int64_t query, int64_t edge, int g) const {
     const Vector given = load(job.weight, edge * job.groups + g);
     if (!job.softmax) return given;
-    return exp(given - load(job.statistics, peak_at(query, g))) *
+    return exponential(given - load(job.statistics, peak_at(query, g))) *
            load(job.statistics, scale_at(query, g));
   }
   MMS_INLINE Vector message(int64_t edge, int source, int c) const {
@@ -86,7 +68,7 @@ struct Aggregation : Lanes<T, W> {
       for (int64_t edge = first; edge < end; ++edge) {
         if (!g) prefetch_after(edge);
         Vector w = load(job.weight, edge * job.groups + g);
-        if (job.softmax) total += w = exp(w - peak);
+        if (job.softmax) total += w = exponential(w - peak);
         const int source = job.idx[edge];
         for (int c = g; c < job.channels; c += job.groups)
           store(job.out, row + c, load(job.out, row + c) + w * message(edge, source, c));
@@ -124,43 +106,57 @@ struct Aggregation : Lanes<T, W> {
     }
   }
 
-  void source_gradient(int64_t source) const {
-    const int64_t row = source * job.channels;
-    std::fill_n(static_cast<T*>(job.grad_source) + row, job.channels, T(0));
-    const int end = job.edges.starts[source + 1];
-    for (int position = job.edges.starts[source]; position < end; ++position) {
-      const int edge = job.edges.order[position], query = edge / job.fan;
-      const int later = job.edges.order[std::min(position + 12, job.edges.members - 1)];
-      prefetch(job.weight, later, job.groups);
-      prefetch(job.out, later / job.fan, job.channels);
-      for (int g = 0; g < job.groups; g += W) {
-        const Vector w = weight(query, edge, g);
-        for (int c = g; c < job.channels; c += job.groups)
-          store(job.grad_source, row + c,
-                load(job.grad_source, row + c) +
-                    w * load(job.out, int64_t(query) * job.channels + c));
+  MMS_INLINE void add_to_source(int64_t query, int64_t edge, int64_t source) const {
+    for (int g = 0; g < job.groups; g += W) {
+      const Vector w = weight(query, edge, g);
+      for (int c = g; c < job.channels; c += job.groups) {
+        const int64_t at = source * job.channels + c;
+        store(job.grad_source, at,
+              load(job.grad_source, at) + w * load(job.out, query * job.channels + c));
       }
     }
   }
 };
 
-// Calls body(aggregation, row) for `rows` rows.
+// Calls body(Aggregation) with the job's type and the widest vectors that suit it.
 template <class Body>
-void for_each_row(const Context& context, const AggregateJob& job, int rows, Body body) {
+void dispatch(const AggregateJob& job, Body body) {
   dispatch_cpu_floating(job.dtype, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kWide = std::min(8, Simd<T>::kLanes), kHalf = kWide / 2;
-    const int64_t grain = ceil_div(1 << 16, (job.fan + int64_t(1)) * job.channels);
-    parallel_for(context, rows, grain, [&](int begin, int end) {
-      const auto run = [&](auto aggregation) {
-        for (int row = begin; row < end; ++row) body(aggregation, row);
-      };
-      const int sizes = job.groups | job.channels;
-      if (sizes % kWide == 0) return run(Aggregation<T, kWide>{{}, job});
-      if (sizes % kHalf == 0) return run(Aggregation<T, kHalf>{{}, job});
-      if (sizes % 2 == 0) return run(Aggregation<T, 2>{{}, job});
-      run(Aggregation<T, 1>{{}, job});
-    });
+    const int sizes = job.groups | job.channels;
+    if (sizes % kWide == 0) return body(Aggregation<T, kWide>{{}, job});
+    if (sizes % kHalf == 0) return body(Aggregation<T, kHalf>{{}, job});
+    if (sizes % 2 == 0) return body(Aggregation<T, 2>{{}, job});
+    body(Aggregation<T, 1>{{}, job});
+  });
+}
+
+// Both loops below hand each thread a copy of `body`, since a copy cannot alias the output.
+template <class Body>
+void for_each_query(const Context& context, const NeighbourJob& job, const Body& shared_body) {
+  const int64_t grain = ceil_div(1 << 16, (job.fan + int64_t(1)) * job.channels);
+  parallel_for(context, job.queries, grain, [&](int64_t begin, int64_t end) {
+    const Body body = shared_body;
+    for (int64_t query = begin; query < end; ++query) body(query);
+  });
+}
+
+// Clears `sums` (sources, channels), then calls body(query, edge, source) to add each edge. A
+// thread owns a range of sources and picks its edges out of all: nothing is sorted, memory is read
+// forwards, and a sum's order does not depend on the threads.
+template <class T, class Body>
+void add_up_edges(const Context& context, const NeighbourJob& shared_job, T* sums,
+                  const Body& shared_body) {
+  const int64_t work = int64_t(shared_job.queries) * shared_job.fan * shared_job.channels;
+  const int64_t share = ceil_div(shared_job.sources, work < 1 << 16 ? 1 : context.threads);
+  parallel_for(context, shared_job.sources, share, [&](unsigned begin, unsigned end) {
+    const NeighbourJob job = shared_job;
+    const Body body = shared_body;
+    std::fill_n(sums + int64_t(begin) * job.channels, int64_t(end - begin) * job.channels, T(0));
+    for (int query = 0, edge = 0; query < job.queries; ++query)
+      for (int t = 0; t < job.fan; ++t, ++edge)
+        if (job.idx[edge] - begin < end - begin) body(query, edge, job.idx[edge]);
   });
 }
 
@@ -188,29 +184,43 @@ MMS_INLINE void subtract_row(const SubtractJob& job, int64_t query, int64_t edge
 
 }  // namespace
 
-void subtract_rows(const Context& context, const SubtractJob& shared_job) {
-  const int64_t grain = ceil_div(1 << 16, int64_t(shared_job.fan) * shared_job.channels);
-  dispatch_cpu_floating(shared_job.dtype, [&](auto zero) {
-    parallel_for(context, shared_job.queries, grain, [&](int64_t begin, int64_t end) {
-      const SubtractJob job = shared_job;
-      for (int64_t query = begin; query < end; ++query)
-        for (int t = 0; t < job.fan; ++t)
-          subtract_row<decltype(zero)>(job, query, query * job.fan + t);
+void subtract_rows(const Context& context, const SubtractJob& job) {
+  dispatch_cpu_floating(job.dtype, [&](auto zero) {
+    for_each_query(context, job, [job](int64_t query) {
+      for (int t = 0; t < job.fan; ++t)
+        subtract_row<decltype(zero)>(job, query, query * job.fan + t);
+    });
+  });
+}
+
+void scatter_rows(const Context& context, const NeighbourJob& job, const void* rows, void* sums) {
+  dispatch_cpu_floating(job.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const int channels = job.channels;
+    add_up_edges(context, job, static_cast<T*>(sums), [=](int, int64_t edge, int64_t source) {
+      const T* row = static_cast<const T*>(rows) + edge * channels;
+      T* sum = static_cast<T*>(sums) + source * channels;
+#pragma omp simd
+      for (int c = 0; c < channels; ++c) sum[c] += row[c];
     });
   });
 }
 
 void aggregate(const Context& context, const AggregateJob& job) {
-  for_each_row(context, job, job.queries, [](const auto& op, int row) { op.forward(row); });
+  dispatch(job, [&](auto op) {
+    for_each_query(context, job, [op](int64_t query) { op.forward(query); });
+  });
 }
 
 void aggregate_backward(const Context& context, const AggregateJob& job) {
-  if (job.grad_position || job.grad_weight)
-    for_each_row(context, job, job.queries,
-                 [](const auto& op, int row) { op.edge_gradients(row); });
-  if (job.grad_source)
-    for_each_row(context, job, job.sources,
-                 [](const auto& op, int row) { op.source_gradient(row); });
+  dispatch(job, [&](auto op) {
+    if (job.grad_position || job.grad_weight)
+      for_each_query(context, job, [op](int64_t query) { op.edge_gradients(query); });
+    if (job.grad_source)
+      add_up_edges(
+          context, job, static_cast<typename decltype(op)::Value*>(job.grad_source),
+          [op](int query, int edge, int source) { op.add_to_source(query, edge, source); });
+  });
 }
 
 }  // namespace mmsparse::MMS_ISA
