@@ -1,1 +1,4 @@
-__all__: list[str] = []
+from .bev import BEVBoxSampler, BEVPool, BEVWarp
+from .spline import GridPull, GridPush
+
+__all__ = ["BEVBoxSampler", "BEVPool", "BEVWarp", "GridPull", "GridPush"]
