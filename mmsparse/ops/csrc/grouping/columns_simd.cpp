@@ -57,24 +57,33 @@ struct Task {
   }
 
   // Picking a small part of a cloud is not worth transposing all of it.
-  bool picks_few() const { return !job.stacked && !job.weighted && job.length <= points.count / 3; }
+  bool picks_few() const {
+    if (job.stacked || job.weighted || job.length > points.count / 3) return false;
+    const int* ids = job.ids + groups.first * job.length;
+    return std::all_of(ids, ids + job.length, [&](int id) { return in_range(id, points.count); });
+  }
 
+  // While one row is used at random, the next is fetched in order, if most of its lines are needed.
   template <bool kScatters>
   void by_channel() const {
-    constexpr int kLine = 64 / sizeof(T);
-    const int* ids = job.ids + groups.first * job.length;
+    constexpr int kLine = 64 / sizeof(T), kPicks = 16;
+    const int length = job.length, count = points.count, *ids = job.ids + groups.first * length;
+    const int lines =
+        length < count / kLine ? 0 : ceil_div(count / kLine * int64_t(kPicks), length + 1);
     for (int64_t c = 0; c < std::min(width, kSide); ++c) {
-      T *row = feature(0) + c * job.sources, *picked = column(groups.first, 0) + c * job.length;
-      if (kScatters) std::fill_n(row, points.count, T(0));
-      // The next row is read in order, a line for each pick, while this one is read at random.
-      const int ahead =
-          !kScatters && c + 1 < width && job.length >= points.count / kLine ? points.count : 0;
-      for (int q = 0; q < job.length; ++q) {
-        const bool found = in_range(ids[q], points.count);
-        if (!kScatters) picked[q] = found ? row[ids[q]] : 0;
-        if (kScatters && found) row[ids[q]] += picked[q];
-        if (q < ahead / kLine) __builtin_prefetch(row + job.sources + q * kLine);
+      T *row = feature(0) + c * count, *picked = column(groups.first, 0) + c * length;
+      const auto move = [&](int q) {
+        kScatters ? row[ids[q]] += picked[q] : picked[q] = row[ids[q]];
+      };
+      if (kScatters) std::fill_n(row, count, T(0));
+      const T* next = row + count;
+      int q = 0;
+      for (; q + kPicks <= length; q += kPicks) {
+        for (int line = 0; line < lines; ++line, next += kLine) __builtin_prefetch(next, kScatters);
+        MMS_UNROLL
+        for (int i = 0; i < kPicks; ++i) move(q + i);
       }
+      for (; q < length; ++q) move(q);
     }
   }
 
