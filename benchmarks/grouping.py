@@ -1,7 +1,7 @@
 """The grouping ops beside plain torch, in float32, with the neighbours of points in a scan."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ class Case(NamedTuple):
     name: str
     ours: Callable[..., Tensor]
     plain: Callable[..., Tensor]
-    shapes: list[tuple[int, ...]]  # of the first arguments, which take gradients
+    shapes: Sequence[tuple[int, ...]]  # of the first arguments, which take gradients
     tables: tuple[Tensor, ...]  # the other arguments
 
 
