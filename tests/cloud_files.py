@@ -120,6 +120,8 @@ RESAVED = {
     "aligned": lambda text: text.replace(" ", "    ").replace("\n", " \n  "),
     "decimal commas": lambda text: text.replace(" ", ";").replace(".", ","),
     "spreadsheet": lambda text: "Plot;;;\n;;;\n" + text.replace(" ", ";").replace("\n", ";\n"),
+    "one quoted column": lambda text: "".join(f'"{line}"\n' for line in text.splitlines()),
+    "trailing commas": lambda text: text.replace("\n", ",\n"),
     "quoted": lambda text: "".join(
         ",".join(f'"{cell}"' for cell in line.split()) + "\n" for line in text.splitlines()
     ),

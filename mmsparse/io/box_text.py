@@ -38,11 +38,13 @@ def read(path: Path) -> list[BoxRow]:
     lines = text.read_lines(path, MAX_TEXT_BYTES)
     filled = text.filled_rows(lines)
     rows = [(row + 1, _cells(lines[row], text.find_separator(lines[row]))) for row in filled]
+    rows = [row for row in rows if row[1]]
     start = next((i for i, (_, cells) in enumerate(rows) if not _is_title(cells)), len(rows))
     titles, rows = rows[:start], rows[start:]
     order, width = _column_order(lines[: rows[0][0] - 1] if rows else lines)
     if not rows:
-        if titles and not order and any(map(text.is_numeric, titles[-1][1])):
+        last = titles[-1][1] if titles else []
+        if any(map(text.is_numeric, last)) or len(re.findall(r"\d\.\d", " ".join(last))) > 2:
             raise ValueError(f"{path}, line {titles[-1][0]}: expected {_LAYOUT}")
         return []
     numbers = [(line, cell) for line, cells in rows for cell in cells if text.is_numeric(cell)]

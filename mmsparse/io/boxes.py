@@ -10,6 +10,7 @@ import numpy as np
 from mmsparse.io import box_json, box_text
 from mmsparse.io.box_json import BoxRow
 from mmsparse.io.cloud import MAX_COORDINATE
+from mmsparse.io.table import composed
 from mmsparse.utils.files import StrPath, atomic_write
 
 BOX_SUFFIXES = (".json", ".txt", ".csv", ".tsv")
@@ -52,7 +53,7 @@ def read_boxes(path: StrPath, wrap: bool = True) -> Boxes:
     boxes[outside, 6] = (boxes[outside, 6] + np.pi) % (2 * np.pi) - np.pi
     scores = _filled([row.score for row in rows], 1.0)  # a box that someone drew is certain
     velocities = _filled([row.velocity for row in rows], (0.0, 0.0))
-    return Boxes(boxes, [row.name.strip() for row in rows], scores, velocities)
+    return Boxes(boxes, [composed(row.name.strip()) for row in rows], scores, velocities)
 
 
 def write_boxes(path: StrPath, boxes: Boxes) -> None:

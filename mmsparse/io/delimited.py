@@ -20,7 +20,7 @@ from mmsparse.io.table import Table
 
 MAX_TITLE_LINES = 200
 
-_FRACTION = re.compile(r"[-+]?\d+\.\d+(?![\d.])")
+_FRACTION = re.compile(r"[-+]?\d+([.,\s]\d{3})*[.,]\d+(?![\d.])")  # at the start of a cell
 
 
 def read(path: Path) -> Columns:
@@ -91,7 +91,8 @@ def _first_point(lines: list[str], filled: list[int]) -> int | None:
     rows = [_trimmed(text.split(lines[row], text.find_separator(lines[row]))) for row in filled]
     for index, cells in enumerate(rows):
         numbers = sum(map(text.is_numeric, cells))
-        if cells and all(map(_FRACTION.match, cells[:3])) and (numbers or len(cells) > 2):
+        garbled = sum(bool(_FRACTION.match(cell)) for cell in cells[:3])
+        if cells and _FRACTION.match(cells[0]) and (garbled > 1 or numbers == len(cells)):
             return index
         if numbers >= 3 or (numbers == 2 and len(cells) <= 3):
             following = rows[index + 1] if index + 1 < len(rows) else cells

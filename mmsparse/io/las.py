@@ -59,9 +59,12 @@ def write(path: Path, file: BinaryIO, field: str, values: np.ndarray, compress: 
     for records in (las.header.vlrs, las.header.evlrs or []):
         records[:] = [record for record in records if record.user_id != "copc"]
     try:
-        with laspy.LasWriter(
-            file, las.header, compress, laspy.LazBackend.Lazrs, False, encoding_errors="replace"
-        ) as writer:
+        with (
+            np.errstate(over="ignore"),
+            laspy.LasWriter(
+                file, las.header, compress, laspy.LazBackend.Lazrs, False, encoding_errors="replace"
+            ) as writer,
+        ):
             writer.write_points(las.points)
             if las.header.evlrs:
                 writer.write_evlrs(las.header.evlrs)

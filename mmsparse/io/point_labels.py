@@ -1,12 +1,20 @@
 """Files with a label for each point of a cloud."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from mmsparse.io import table as text
 from mmsparse.io.arrays import read_array
-from mmsparse.io.cloud import LABEL_FIELDS, PointCloud, check_claim, check_file, is_whole
+from mmsparse.io.cloud import (
+    LABEL_FIELDS,
+    PointCloud,
+    check_claim,
+    check_file,
+    is_whole,
+    plain_name,
+)
 from mmsparse.utils.files import StrPath
 
 POINT_LABEL_SUFFIXES = (".label", ".bin", ".npy", ".labels", ".seg", ".txt", ".csv")
@@ -63,16 +71,19 @@ def _read_text(path: Path, cloud: PointCloud | None) -> np.ndarray:
     lines = text.read_lines(path)
     rows = text.filled_rows(lines)
     check_claim(path, len(rows), 0)
-    cells = [lines[row].strip('\ufeff \t\r\n,;|"') for row in rows]
-    if len(cells) == 1 and all(
-        map(text.is_numeric, parts := cells[0].replace(",", " ").replace(";", " ").split())
-    ):
-        cells, rows = parts, rows * len(parts)
-    distinct = set(cells)
-    numbers = {cell: text.to_float(cell) for cell in distinct if text.is_numeric(cell)}
+    if headed := _headed_column(path, lines, rows):
+        cells, rows = headed
+    else:
+        cells = [lines[row].strip('\ufeff \t\r\n,;|"') for row in rows]
+        if len(cells) == 1 and all(map(text.is_numeric, parts := re.split(r"[\s,;]+", cells[0]))):
+            cells, rows = parts, rows * len(parts)
+    numbers = {cell: text.to_float(cell) for cell in set(cells) if text.is_numeric(cell)}
     if 2 * sum(cell in numbers for cell in cells) < len(cells):
-        return _names(path, cells, rows, cloud)
-    titles = next((i for i, cell in enumerate(cells) if cell in numbers), 0)
+        # Among names, a title shows only by the count.
+        titled = cloud is not None and len(cells) == len(cloud.kept) + 1
+        titles = int(titled and not headed and cells.count(cells[0]) == 1)
+        return _names(path, cells[titles:], rows[titles:])
+    titles = 0 if headed else next((i for i, cell in enumerate(cells) if cell in numbers), 0)
     values = np.array([numbers.get(cell, np.nan) for cell in cells[titles:]])
     if (bad := np.flatnonzero(~is_whole(values)) + titles).size:
         cell = cells[bad[0]][:40]
@@ -80,13 +91,33 @@ def _read_text(path: Path, cloud: PointCloud | None) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def _names(path: Path, cells: list[str], rows: list[int], cloud: PointCloud | None) -> np.ndarray:
-    titles = next((i + 1 for i, cell in enumerate(cells[:9]) if cell.lower() in LABEL_FIELDS), 0)
-    if cloud is not None and len(cells) == len(cloud.kept) + 1 and cells.count(cells[0]) == 1:
-        titles = 1
-    for cell in dict.fromkeys(cells[titles:]):
-        numbers = sum(map(text.is_numeric, text.split(cell, text.find_separator(cell))))
-        if numbers > 1 or len(cell) > MAX_NAME_LENGTH:
+def _headed_column(
+    path: Path, lines: list[str], rows: list[int]
+) -> tuple[list[str], list[int]] | None:
+    """The cells under a heading such as `label`, and their rows."""
+    for index, row in enumerate(rows[:10]):
+        separator = next((mark for mark in text.SEPARATORS[:-1] if mark in lines[row]), ",")
+        names = [plain_name(cell) for cell in text.split(lines[row], separator)]
+        if heading := next((name for name in LABEL_FIELDS if name in names), None):
+            below, column, cells = rows[index + 1 :], names.index(heading), []
+            for row in below:
+                found = text.split(lines[row], separator)
+                if len(found) <= column or any(found[len(names) :]):
+                    raise ValueError(
+                        f"{path}, line {row + 1}: {len(found)} values, expected {len(names)}"
+                    )
+                cells.append(found[column])
+            return cells, below
+    return None
+
+
+def _names(path: Path, cells: list[str], rows: list[int]) -> np.ndarray:
+    names = {}
+    for cell in dict.fromkeys(cells):
+        separator = text.find_separator(cell)
+        numbers = sum(map(text.is_numeric, text.split(cell, separator)))
+        if numbers > (separator == " ") or len(cell) > MAX_NAME_LENGTH:  # "zone 2" is a name
             line = rows[cells.index(cell)] + 1
             raise ValueError(f"{path}, line {line}: expected one label, not {cell[:40]!r}")
-    return np.array(cells[titles:], str)
+        names[cell] = text.composed(cell)
+    return np.array([names[cell] for cell in cells], str)

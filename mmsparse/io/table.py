@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,9 @@ _NUMBER = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
-_FILLER = ' \t\r\n,;|"\x1a\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}'
-_WORD = re.compile(r'"(?:[^"]|"")*"(?!\S)|\S+')
+# Separators alone, or a comment. A spreadsheet's #N/A or #DIV/0! is not one.
+_UNFILLED = re.compile(r'[\s,;|"\x1a\ufeff]*(\Z|//|#(?!N/A|[A-Z/0]+[!?]))')
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 
 
 def read_lines(path: Path, limit: int = MAX_TEXT_CLOUD_BYTES, start: int = 0) -> list[str]:
@@ -39,8 +41,7 @@ def encode(text: str) -> bytes:
 
 def filled_rows(lines: Sequence[str]) -> list[int]:
     """The indices of the lines that hold more than separators or a comment."""
-    starts = (line.lstrip(_FILLER)[:2] for line in lines)
-    return [row for row, start in enumerate(starts) if start and start[0] != "#" and start != "//"]
+    return [row for row, line in enumerate(lines) if not _UNFILLED.match(line)]
 
 
 def line_end(line: str) -> str:
@@ -50,11 +51,12 @@ def line_end(line: str) -> str:
 def split(line: str, separator: str) -> list[str]:
     line = line.rstrip("\r\n").lstrip("\N{BYTE ORDER MARK}").partition(" # ")[0]
     if separator == " ":
+        line = line.strip().rstrip(",;")
+        if line[:1] == line[-1:] == '"' and line.count('"') == 2:  # one column of a spreadsheet
+            line = line[1:-1]
         if '"' not in line:
             return line.split()
-        return [
-            w[1:-1].replace('""', '"') if w[0] == w[-1] == '"' else w for w in _WORD.findall(line)
-        ]
+        return [word or quoted.replace('""', '"') for quoted, word in _WORD.findall(line)]
     cells = line.split(separator)
     if '"' in line and len(line) < csv.field_size_limit() and "\0" not in line:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -62,10 +64,16 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def join(cells: Sequence[str], separator: str) -> str:
-    return separator.join(
-        '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
-        for cell in cells
-    )
+    def quoted(cell: str) -> str:
+        plain = cell.split() == [cell] if separator == " " else separator not in cell
+        return cell if plain and '"' not in cell else '"' + cell.replace('"', '""') + '"'
+
+    return separator.join(map(quoted, cells))
+
+
+def composed(name: str) -> str:
+    """An accent may be saved with its letter or after it. Both spell one name."""
+    return unicodedata.normalize("NFC", name)
 
 
 def is_numeric(cell: str) -> bool:
@@ -145,7 +153,7 @@ class Table:
             numeric = list(map(is_numeric, cells))
             odd = [i for i, c in enumerate(cells) if not numeric[i] and c.lower() not in _MISSING]
             if words and len(odd) > sum(numeric) and max(map(len, cells)) <= 256:
-                columns.append(np.array(cells))
+                columns.append(np.array(list(map(composed, cells))))
                 continue
             if odd:
                 raise ValueError(f"{self.where(odd[0])}: {cells[odd[0]][:40]!r} is not a number")

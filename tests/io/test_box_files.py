@@ -65,6 +65,7 @@ def test_lines_however_they_were_saved(tmp_path, text, way):
         ("{} 0.5 driver's", "driver's", 0.5),
         ("{} 3 # a note", "3", None),
         ("3 {}", "3", None),
+        ("{} ve\u0301lo", "v\xe9lo", None),
         ("{} 3.000e+00", "3", None),
     ],
 )

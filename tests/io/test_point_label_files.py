@@ -158,6 +158,7 @@ LABEL_TEXT = "".join(f"{label}\n" for label in LABELS)
         ("a.txt", saved(np.savetxt, LABELS)),
         ("a.txt", " ".join(map(str, LABELS))),
         ("a.csv", "label\n" + LABEL_TEXT),
+        ("a.csv", "Class;Remark\n" + LABEL_TEXT.replace("\n", ";checked\n")),
         *(("a.labels", resave(LABEL_TEXT)) for resave in RESAVED.values()),
     ],
     ids=lambda value: str(value)[:12],
@@ -174,6 +175,8 @@ def test_names_as_labels_and_faulty_label_files(tmp_path):
     for name, contents, problem in [
         ("a.txt", "1\n2\n\n2.5\n", "line 4: '2.5'"),
         ("a.txt", "1 2 3\n4 5 6\n", "line 1: expected one label"),
+        ("a.csv", "label\nn/a\n1\n2\n", "line 2: 'n/a'"),
+        ("a.csv", "1,checked\n2,checked\n", "line 1: expected one label"),
         ("a.bin", bytes(39), "39 labels for 40 points"),
         ("a.label", bytes(159), "truncated"),
     ]:
