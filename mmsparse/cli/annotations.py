@@ -145,7 +145,7 @@ def _if_readable(read: Callable[[Path], _Found], path: Path) -> _Found | None:
 def _confident(boxes: io.Boxes, min_score: float) -> io.Boxes:
     if boxes.scores is None or not min_score:
         return boxes
-    rows = np.flatnonzero(boxes.scores >= min_score)
+    rows = np.flatnonzero(boxes.scores >= min_score).tolist()
     return io.Boxes(boxes.boxes[rows], [boxes.names[row] for row in rows], boxes.scores[rows])
 
 

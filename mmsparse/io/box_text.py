@@ -44,7 +44,8 @@ def read(path: Path) -> list[BoxRow]:
     order, width = _column_order(lines[: rows[0][0] - 1] if rows else lines)
     if not rows:
         last = titles[-1][1] if titles else []
-        if any(map(text.is_numeric, last)) or len(re.findall(r"\d\.\d", " ".join(last))) > 2:
+        fraction = any(text.is_numeric(cell) and not cell.isdecimal() for cell in last)
+        if fraction or len(re.findall(r"\d\.\d", " ".join(last))) > 2:  # what is left of a box
             raise ValueError(f"{path}, line {titles[-1][0]}: expected {_LAYOUT}")
         return []
     numbers = [(line, cell) for line, cells in rows for cell in cells if text.is_numeric(cell)]

@@ -54,7 +54,7 @@ def make_cloud(path: Path, columns: Columns) -> PointCloud:
     with np.errstate(invalid="ignore", over="ignore"):  # signalling NaNs
         for index, axis in enumerate(AXES):
             xyz[:, index] = columns[axis]
-    kept = np.isfinite(xyz).all(1)
+    kept = np.asarray(np.isfinite(xyz).all(1))
     if not kept.all():
         xyz = xyz[kept]
     if (largest := max(xyz.max(initial=0), -xyz.min(initial=0))) > MAX_COORDINATE:

@@ -36,7 +36,8 @@ class _Pcd:
             entries.get(key, [default] * len(fields))
             for key, default in (("size", "4"), ("type", "f"), ("count", "1"))
         )
-        names, types, self.field_bytes = [], [], []
+        names: list[str] = []
+        types, self.field_bytes = [], []
         for name, size, kind, count in zip(fields, sizes, kinds, map(int, counts), strict=True):
             if kind + size not in _TYPES:
                 raise ValueError(f"{path}: field {name[:40]} has TYPE {kind[:9]} and SIZE {size}")

@@ -1,6 +1,7 @@
 """Rows of cells in text, whatever separates them: finding, parsing and changing them."""
 
 import csv
+import io
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -27,8 +28,8 @@ _WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 def read_lines(path: Path, limit: int = MAX_TEXT_CLOUD_BYTES, start: int = 0) -> list[str]:
     """The lines from byte `start` on, with their ends. `encode` gives the same bytes back."""
     check_file(path, limit)
-    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as file:
-        file.buffer.seek(start)
+    with open(path, "rb") as raw, io.TextIOWrapper(raw, "utf-8", "surrogateescape", "") as file:
+        raw.seek(start)
         lines = file.readlines()
     if any("\0" in line for line in lines[:4]):
         raise ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
@@ -158,8 +159,8 @@ class Table:
             if odd:
                 raise ValueError(f"{self.where(odd[0])}: {cells[odd[0]][:40]!r} is not a number")
             for mark in ",.":
-                if (index := next((i for i, c in enumerate(cells) if mark in c), None)) is not None:
-                    marked.setdefault(mark, (self._line(index), cells[index]))
+                if (at := next((i for i, c in enumerate(cells) if mark in c), None)) is not None:
+                    marked.setdefault(mark, (self._line(at), cells[at]))
             pairs = zip(cells, numeric, strict=True)
             columns.append(np.array([to_float(cell) if ok else np.nan for cell, ok in pairs]))
         check_decimal_marks(self.path, marked.values())

@@ -94,7 +94,8 @@ def save_scene(path: StrPath, scene: Scene) -> None:
         order = points[:, 2].argsort()
         palette = to_rgba_array([kind.colour for kind in scene.classes])
         colours = palette[scene.labels[order]]
-        axes.scatter(*points[order, :2].T, size, colours, linewidths=0, rasterized=True)
+        x, y, _ = points[order].T
+        axes.scatter(x, y, size, colours, linewidths=0, rasterized=True)
         commonest = sorted(scene.classes, key=lambda kind: -kind.points)[:MAX_LEGEND_ROWS]
         for kind in filter(commonest.__contains__, scene.classes):
             legend.append(Patch(color=kind.colour, label=f"{_short(kind.name)} ({kind.points:,})"))
@@ -117,8 +118,8 @@ def _short(name: str) -> str:
 
 def _dot_size(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> float:
     """The area, in square points, at which dots just cover the typical part of a cloud."""
-    cell = (high - low).max() / 100
-    counts = np.histogram2d(*points[:, :2].T, [low[i] + cell * np.arange(101) for i in (0, 1)])[0]
+    cells = (points[:, :2] - low) / (high - low).max() * 100
+    counts = np.histogram2d(cells[:, 0], cells[:, 1], 100, [(0, 100), (0, 100)])[0]
     neighbours = max((counts**2).sum() / max(counts.sum(), 1), 1)  # in the cell of an average point
     return float(np.clip(3 * (72 * SIDE / 100) ** 2 / neighbours, 0.6, 8))
 

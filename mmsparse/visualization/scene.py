@@ -57,7 +57,8 @@ def make_scene(
     # Not every n-th point: that would pick the same few beams of a spinning LiDAR.
     rows = np.random.default_rng(0).choice(len(cloud), min(len(cloud), max_points), replace=False)
     names = class_names if isinstance(class_names, Mapping) else dict(enumerate(class_names or ()))
-    indices, classes = None, []
+    indices = None
+    classes: list[PointClass] = []
     if labels is not None:
         labels = np.asarray(labels)
         if labels.shape != (len(cloud),):
@@ -109,7 +110,7 @@ def _point_classes(
 
 def _colour_slots(names: Mapping[int, str]) -> dict[str, int]:
     """A small id has the same colour in every picture. Large ones take the colours left over."""
-    slots = {str(name): i for i, name in reversed(names.items()) if i < len(PALETTE)}
+    slots = {str(name): i for i, name in sorted(names.items(), reverse=True) if i < len(PALETTE)}
     free = (slot for slot in itertools.count() if slot not in names or slot >= len(PALETTE))
     for name in map(str, names.values()):
         if name not in slots:

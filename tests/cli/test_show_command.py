@@ -1,6 +1,8 @@
 import base64
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,3 +132,12 @@ def test_clouds_of_no_extent(tmp_path, count):
     for name in ("a.png", "a.html"):
         draw_cloud(tmp_path / name, cloud, io.Boxes([], []), LABELS[:count])
     assert scene_of(tmp_path / "a.html")["total"] == count and imread(tmp_path / "a.png").size
+
+
+def test_the_example_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert names["cloud"].xyz[0].tolist() == [500_000.25, 5_400_000.5, 301]
+    assert counts(scene_of(names["folder"] / "plot.html")) == {"ground": 1, "crown": 1}

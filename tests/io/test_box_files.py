@@ -138,7 +138,13 @@ def test_version_1_of_our_json(tmp_path):
 
 @pytest.mark.parametrize(
     "name, text",
-    [("a.txt", ""), ("a.csv", "x,y,z,dx,dy,dz,yaw,class\n"), ("a.json", "[]"), ("a.json", "\n")],
+    [
+        ("a.txt", ""),
+        ("a.txt", "Frame 12\n"),
+        ("a.csv", "x,y,z,dx,dy,dz,yaw,class\n"),
+        ("a.json", "[]"),
+        ("a.json", "\n"),
+    ],
 )
 def test_a_frame_may_be_empty(tmp_path, name, text):
     assert len(io.read_boxes(write(tmp_path / name, text))) == 0
