@@ -32,7 +32,7 @@ from mmsparse.utils.checks import relabelling
 
 MAX_CLASSES = 64
 VOXELS_PER_OBJECT = 8  # across the narrowest class
-MAX_SIDE, MAX_LEVELS = 768, 28  # voxels along a side of a square range, and up it
+MAX_SIDE, MAX_LEVELS = 640, 28  # voxels along a side of a square range, and up it
 BLOCK_VOXELS = 256
 CELL = 4  # voxels along a cell of the detector's map
 MEASURED_CLOUDS = 200

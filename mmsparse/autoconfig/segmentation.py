@@ -52,7 +52,7 @@ def propose(layout: Layout, reader: Reader) -> Proposal:
 
     points = sum(cloud.size for cloud in found.clouds)
     per_sample = points * 0.8 / len(set(data.train.ids))
-    batch_size = int(np.clip(round(10_000 / per_sample), 2, 8))
+    batch_size = int(np.clip(round(20_000 / per_sample), 2, 8))
     epochs = TRAINED_POINTS / per_sample / len(data.train)
     epochs = int(max(min(epochs, 2000 * batch_size / len(data.train)), 10))
 
@@ -189,6 +189,7 @@ model = dict(
         encoder_blocks=[1, 1, 1, 1],
         decoder_channels=[48, 32, 32, 16],
         decoder_blocks=[1, 1, 1, 1],
+        norm_momentum=0.03,
     ),
 )
 

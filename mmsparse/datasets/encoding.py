@@ -106,7 +106,7 @@ class BlockGrid:
     """Equal columns at most `size` wide that cover a cloud. Only the occupied ones are listed."""
 
     def __init__(self, xyz: np.ndarray, size: float, name: str) -> None:
-        self.xy = xyz[:, :2]
+        self.xyz, self.xy = xyz, xyz[:, :2]
         filled = self.xy if len(xyz) else np.zeros((1, 2))
         self.low, high = filled.min(0), filled.max(0)
         counts = np.maximum(np.ceil((high - self.low) / size), 1)
@@ -129,6 +129,18 @@ class BlockGrid:
         parts = zip(numbers.tolist(), np.split(order, starts[1:]), centres, strict=False)
         return {number: Block(rows, centre, self.step / 2) for number, rows, centre in parts}
 
+    def origins(self, blocks: Mapping[int, Block], wide: bool) -> dict[int, np.ndarray]:
+        """The middle of each block's floor.
+
+        `wide` lowers it to its neighbours' floors, so that a block of nothing but roof is high up.
+        """
+        own = {n: floor_origin(self.xyz[block.rows], block.centre) for n, block in blocks.items()}
+        origins = {number: origin.copy() for number, origin in own.items()}
+        for number, origin in origins.items() if wide else ():
+            near = (own[n][2] for n in self._neighbours(number, self.step) if n in own)
+            origin[2] = min([origin[2], *near])
+        return origins
+
     def surroundings(self, blocks: Mapping[int, Block], number: int, margin: float) -> np.ndarray:
         """The rows of other blocks within `margin` of a block."""
         block = blocks[number]
@@ -136,7 +148,7 @@ class BlockGrid:
         rows = np.concatenate([block.rows[:0], *near])
         return rows[(np.abs(self.xy[rows] - block.centre) <= block.half + margin).all(1)]
 
-    def _neighbours(self, number: int, margin: float) -> Iterator[int]:
+    def _neighbours(self, number: int, margin: float | np.ndarray) -> Iterator[int]:
         cell, reach = np.array(divmod(number, self.counts[1])), np.ceil(margin / self.step)
         low = np.maximum(cell - reach, 0).astype(int)
         high = np.minimum(cell + reach + 1, self.counts).astype(int)

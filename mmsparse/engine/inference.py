@@ -10,7 +10,7 @@ import torch
 
 from mmsparse import ops
 from mmsparse.datasets.base import LidarDataset
-from mmsparse.datasets.encoding import Block, BlockGrid, Encoding, floor_origin, localise
+from mmsparse.datasets.encoding import Block, BlockGrid, Encoding, localise
 from mmsparse.engine import mmdet3d, schema, tree
 from mmsparse.engine.checkpoint import load_checkpoint, load_weights
 from mmsparse.engine.config import RunConfig, choose_device, load_config
@@ -136,10 +136,10 @@ class Predictor:
     ) -> Iterator[tuple[Block, Output]]:
         """Each block, measured as in training, with the points around it after its own."""
         blocks = grid.blocks()
+        origins = grid.origins(blocks, wide=self.task == "segmentation")
         for number, block in track(blocks.items(), "Predicting blocks"):
             rows = np.concatenate([block.rows, grid.surroundings(blocks, number, margin)])
-            origin = floor_origin(xyz[block.rows], block.centre)
-            yield block, self._pass(xyz[rows], features[rows], origin, name)
+            yield block, self._pass(xyz[rows], features[rows], origins[number], name)
 
     def _pass(self, xyz: np.ndarray, features: np.ndarray, origin: np.ndarray, name: str) -> Output:
         batch = Batch.pack([{"id": name, "points": localise(xyz, features, origin)}])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from own_folders import FAR, box_lines, detection_folder, save, save_csv, tile, yard
-from toy_configs import ROOT, detector
+from toy_configs import ROOT, detector, segmentor
 
 import mmsparse
 from mmsparse.__main__ import main
@@ -201,6 +201,19 @@ def test_a_checkpoint_of_any_config_loads(tmp_path):
         model = mmsparse.load_model("a.pth", given, torch.device("cpu"))
         assert model.classes == ("Car", "Pedestrian", "Cyclist") and not model.module.training
         assert torch.equal(next(model.module.parameters()), next(trainer.model.parameters()))
+
+
+def test_a_semantickitti_model_writes_raw_ids(tmp_path):
+    section = dict(type="SemanticKittiDataset", data_root="${data_root}", classes="${classes}")
+    config = segmentor(
+        classes=["road", "other-vehicle"], train_dataset=dict(section, split="train")
+    )
+    model = build_section("model", config.model)
+    torch.nn.init.constant_(model.decode_head.conv_seg.bias[1:], 1e4)
+    save_checkpoint(tmp_path / "a.pth", {"config": config.source, "state_dict": model.state_dict()})
+    yard(0)[0].astype("f4").tofile("scan.bin")
+    assert predict("a.pth", "scan.bin") == 0
+    assert np.fromfile("predictions/scan.label", "<u4").tolist() == [20] * len(yard(0)[0])
 
 
 @pytest.mark.parametrize("place", ["model", "neck", "reference", "val_dataset"])

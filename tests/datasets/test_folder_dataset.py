@@ -118,6 +118,16 @@ def test_blocks_hold_each_point_once_and_precisely(tmp_path):
     assert set(val.ids) < set(tiles(tmp_path, "val").ids)  # a new tile moves no old block
 
 
+def test_a_block_of_nothing_but_roof_is_high_up(tmp_path):
+    xyz = np.mgrid[0:30, 0:30, 0:1].reshape(3, -1).T.astype(float)
+    roof = (np.abs(xyz[:, :2] - 14.5) < 6).all(1)
+    xyz[roof, 2] = 8
+    save_csv(tmp_path / "tile.csv", xyz + FAR, label=np.where(roof, 5, 2))
+    samples = list(tiles(tmp_path, "all"))
+    assert samples[4]["point_labels"].all()
+    assert all((s["points"][:, 2] == 8 * s["point_labels"]).all() for s in samples)
+
+
 def test_objects_stay_whole_in_blocks(tmp_path):
     points, boxes, names = yard(0, count=12)
     points[:, :3] += FAR

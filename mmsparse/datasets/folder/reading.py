@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmsparse.datasets.encoding import BlockGrid, Encoding, field_of, floor_origin, localise
+from mmsparse.datasets.encoding import BlockGrid, Encoding, field_of, localise
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.io import PointCloud, read_boxes, read_point_labels, read_points
 from mmsparse.utils.boxes import box_of_points, wrap_angle
@@ -92,9 +92,9 @@ class Reader:
         if len(boxes):  # an object stays whole, in the block of its centre
             owner = owners(xyz, boxes)
             cells = np.where(owner >= 0, box_cells[owner], cells)
-        pieces = []
-        for number, (rows, centre, _) in grid.blocks(cells).items():
-            origin, own = floor_origin(xyz[rows], centre), box_cells == number
+        pieces, blocks = [], grid.blocks(cells)
+        for number, origin in grid.origins(blocks, wide=not detection).items():
+            rows, own = blocks[number].rows, box_cells == number
             points = localise(xyz[rows], features[rows], origin)
             kept = values[own if detection else rows]
             pieces.append(Piece(origin, points, moved(boxes[own], origin), kept))
