@@ -97,7 +97,7 @@ std::pair<Run, Run> split(Forest<T>& forest, Run run) {
 }
 
 template <class T>
-void build_leaves(Forest<T>& forest, Run run) {
+[[gnu::noinline]] void build_leaves(Forest<T>& forest, Run run) {
   if (run.count > kFanOut) {
     const auto [first, second] = split(forest, run);
     build_leaves(forest, first);
@@ -115,7 +115,7 @@ void build_leaves(Forest<T>& forest, Run run) {
 
 // Everything but the leaves' own boxes.
 template <class T>
-void build_nodes(Forest<T>& forest, const Tree& tree) {
+[[gnu::noinline]] void build_nodes(Forest<T>& forest, const Tree& tree) {
   int children = ceil_div(tree.size, kFanOut);
   for (int level = 0; level <= tree.top; ++level, children = ceil_div(children, kFanOut)) {
     Node<T>* nodes = &forest.nodes[tree.first_node[level]];

@@ -25,6 +25,20 @@ std::unique_ptr<Leaf<T>[]> unsorted_leaves(const Context& context, const Points&
   return leaves;
 }
 
+// Returns the new count. A full heap drops its last rank.
+template <class T>
+[[gnu::noinline]] int add_to_heap(Rank<T>* heap, int count, int capacity, Rank<T> rank) {
+  if (count == capacity) std::pop_heap(heap, heap + count--);
+  heap[count++] = rank;
+  std::push_heap(heap, heap + count);
+  return count;
+}
+
+template <class T>
+[[gnu::noinline]] void sort_heap(Rank<T>* heap, int count) {
+  std::sort_heap(heap, heap + count);
+}
+
 // One query's walk down a tree, best child first.
 template <class T, bool kBall>
 struct Walk {
@@ -41,7 +55,7 @@ struct Walk {
   // Leaves the `count` best points in `list`, in order.
   void run() {
     if (tree.size && query.finite()) visit_node(tree.top, 0);
-    if (capacity > kLongestSortedList) std::sort(list, list + count);
+    if (capacity > kLongestSortedList) sort_heap(list, count);
   }
 
   // The same for a ball, without the tree. False if it gave up.
@@ -66,9 +80,7 @@ struct Walk {
 
   MMS_INLINE void keep(Rank<T> rank) {
     if (capacity > kLongestSortedList) {
-      if (count == capacity) std::pop_heap(list, list + count--);
-      list[count++] = rank;
-      std::push_heap(list, list + count);
+      count = add_to_heap(list, count, capacity, rank);
       if (count == capacity) limit = list[0];
       return;
     }
@@ -94,7 +106,7 @@ struct Walk {
     }
   }
 
-  void visit_node(int level, int index) {
+  [[gnu::noinline]] void visit_node(int level, int index) {
     const Node<T>& node = forest.nodes[tree.first_node[level] + index];
     T squared[kFanOut];
     unsigned open = S::where([&](int slot) {
@@ -130,22 +142,26 @@ void search(const Context& context, const NeighbourJob& job) {
   const int capacity = std::min(job.k, job.points.clouds.rows);
   const int64_t stride = capacity + 16;  // keeps threads off each other's cache lines
   std::vector<Rank<T>> lists(context.threads * stride);
-  parallel_for(context, clouds.rows, kQueryGrain, [&](int begin, int end) {
-    Rank<T>* list = &lists[thread_index(context) * stride];
-    int cloud = 0;
-    for (int step = 1 << 29; step; step /= 2)
-      if (cloud + step < clouds.count && clouds.stated_begin(cloud + step) <= begin) cloud += step;
-    for (int i = begin; i < end; ++i) {
-      while (clouds.stated_end(cloud) <= i) ++cloud;
-      const Tree& tree = forest.trees[cloud];
-      const Point<T> query = job.self ? forest.points[i] : Point<T>::read(job.queries.xyz, i);
-      Walk<T, kBall> walk{forest, tree, query, job.shell<T>(), list, capacity};
-      if (!kBall || !walk.scan(unsorted.get())) walk.run();
-      const auto found = [&](int slot) { return slot < walk.count ? list[slot] : Rank<T>::none(); };
-      for (int slot = 0; slot < job.k; ++slot)
-        job.write(query.row, slot, found(slot), found(0), tree.begin, tree.end);
-    }
-  });
+  parallel_for(
+      context, clouds.rows, kQueryGrain, [&](int begin, int end) __attribute__((noinline)) {
+        Rank<T>* list = &lists[thread_index(context) * stride];
+        int cloud = 0;
+        for (int step = 1 << 29; step; step /= 2)
+          if (cloud + step < clouds.count && clouds.stated_begin(cloud + step) <= begin)
+            cloud += step;
+        for (int i = begin; i < end; ++i) {
+          while (clouds.stated_end(cloud) <= i) ++cloud;
+          const Tree& tree = forest.trees[cloud];
+          const Point<T> query = job.self ? forest.points[i] : Point<T>::read(job.queries.xyz, i);
+          Walk<T, kBall> walk{forest, tree, query, job.shell<T>(), list, capacity};
+          if (!kBall || !walk.scan(unsorted.get())) walk.run();
+          const auto found = [&](int slot) {
+            return slot < walk.count ? list[slot] : Rank<T>::none();
+          };
+          for (int slot = 0; slot < job.k; ++slot)
+            job.write(query.row, slot, found(slot), found(0), tree.begin, tree.end);
+        }
+      });
 }
 
 }  // namespace

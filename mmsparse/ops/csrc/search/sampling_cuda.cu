@@ -1,8 +1,6 @@
 // A block samples one cloud. Each thread keeps the box and the furthest point of one bucket of
 // sorted points in registers, and its warp revisits the bucket only if a pick comes close enough.
 // The buckets of a large cloud are cut into smaller ones in turn, which are kept in memory.
-#include <cstdlib>
-
 #include "search/z_order.cuh"
 
 namespace mmsparse::cuda {
@@ -194,12 +192,9 @@ void sample(const Context& context, const SamplingJob& job, char* workspace) {
   const auto sorted = sort_clouds<T>(context, job.points, job.picks, workspace);
   const Clouds& clouds = job.points.clouds;
   const int mean_size = clouds.rows / clouds.count;
-  int threads = 256;
-  while (threads < kMostThreads<T> && threads * kWarp < mean_size) threads *= 2;
-  int loads = mean_size > 2 * kWarp * threads ? 4 : mean_size > kWarp * threads ? 2 : 1;
-  if (const char* t = getenv("MMS_FPS_THREADS")) threads = atoi(t);
-  if (const char* t = getenv("MMS_FPS_LOADS")) loads = atoi(t);
-  const auto kernel = loads == 4   ? sampling_kernel<T, PlainBuckets<T, 4>, kMostThreads<T>>
+  const int threads = mean_size > 512 * kWarp ? kMostThreads<T> : 512;
+  const int loads = ceil_div(mean_size, threads * kWarp);  // that a lane makes for a bucket
+  const auto kernel = loads > 2    ? sampling_kernel<T, PlainBuckets<T, 4>, kMostThreads<T>>
                       : loads == 2 ? sampling_kernel<T, PlainBuckets<T, 2>, kMostThreads<T>>
                                    : sampling_kernel<T, PlainBuckets<T, 1>, kMostThreads<T>>;
   kernel<<<clouds.count, threads, 0, stream_of(context)>>>(job, sorted);

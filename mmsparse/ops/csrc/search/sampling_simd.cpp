@@ -52,7 +52,7 @@ struct Update {
     return winner(squared, leaf.rows);
   }
 
-  Winner node(int level, int index) {
+  [[gnu::noinline]] Winner node(int level, int index) {
     const Node<T>& boxes = forest.nodes[tree.first_node[level] + index];
     Furthest<T>& own = furthest[tree.first_node[level] + index];
     if (first) own = {};

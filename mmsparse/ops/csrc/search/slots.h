@@ -1,10 +1,6 @@
 // SIMD arithmetic on the 16 slots of a leaf or a node.
 #pragma once
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include "common/simd.h"
 #include "search/kd_tree.h"
 
@@ -64,15 +60,24 @@ struct Slots : Simd<T> {
     return square(gap(0)) + square(gap(1)) + square(gap(2));
   }
 
+  // Built-ins, because immintrin.h takes longer to compile than the kernels.
   template <class Mask>
   static MMS_INLINE unsigned bits_of(Mask mask) {
 #if defined(__AVX512F__)
-    return sizeof(T) == 4 ? _mm512_movepi32_mask(__m512i(mask))
-                          : _mm512_movepi64_mask(__m512i(mask));
+    if constexpr (sizeof(T) == 4)
+      return __builtin_ia32_cvtd2mask512(mask);
+    else
+      return __builtin_ia32_cvtq2mask512(typename Simd<long long>::Vector(mask));
 #elif defined(__AVX2__)
-    return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+    if constexpr (sizeof(T) == 4)
+      return __builtin_ia32_movmskps256(Vector(mask));
+    else
+      return __builtin_ia32_movmskpd256(Vector(mask));
 #elif defined(__x86_64__)
-    return sizeof(T) == 4 ? _mm_movemask_ps(__m128(mask)) : _mm_movemask_pd(__m128d(mask));
+    if constexpr (sizeof(T) == 4)
+      return __builtin_ia32_movmskps(Vector(mask));
+    else
+      return __builtin_ia32_movmskpd(Vector(mask));
 #else
     unsigned bits = 0;
     for (int lane = 0; lane < kLanes; ++lane) bits |= unsigned(mask[lane] & 1) << lane;
