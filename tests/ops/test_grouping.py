@@ -75,6 +75,8 @@ COLUMN_SIZES = [
     {"batch": 3, "points": 32, "centres": 16, "fan": 16, "channels": 32},
     {"batch": 1, "points": 1, "centres": 300, "channels": 1},
     {"points": 900, "centres": 2, "channels": 19},
+    {"batch": 1, "points": 13000, "centres": 90, "channels": 2},  # on CUDA, in several ranges
+    {"points": 12000, "centres": 2100, "fan": 32, "channels": 2},  # and through a sort
 ]
 ROW_SIZES = [
     {"points": 70, "centres": 37, "fan": 5, "channels": 35},
@@ -139,7 +141,7 @@ def test_ops_match_their_references(name, dtype, kernel_device):
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sixteen_bit_types(name, dtype, device):
-    for sizes in SIZES[name][:2]:
+    for sizes in SIZES[name][0], SIZES[name][1], SIZES[name][-1]:
         check(name, OPS[name][2](**sizes), device, dtype)
 
 

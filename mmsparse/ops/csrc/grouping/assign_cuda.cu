@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kBlock) forward_kernel(const AssignJob job) {
 
 // A team takes kTeam matrices of an edge, and each of its threads ends with the sum for one.
 template <class T, int V>
-__global__ void __launch_bounds__(kBlock) scores_kernel(const AssignJob job) {
+__global__ void __launch_bounds__(kBlock, sizeof(T) < 8 ? 4 : 2)
+    scores_kernel(const AssignJob job) {
   using Sum = Accumulator<T>;
   const int edge = blockIdx.x * kEdges + threadIdx.x / kTeam, lane = threadIdx.x % kTeam;
   const int first = blockIdx.y * kTeam;

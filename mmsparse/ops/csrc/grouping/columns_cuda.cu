@@ -1,5 +1,4 @@
-// A thread holds kRowPack channels of one column, so that a warp's accesses run along the columns
-// and each of its rows is a whole sector.
+// A thread holds kRowPack channels of one column, so that a warp's accesses run along the columns.
 #include "common/cuda.cuh"
 #include "grouping/jobs.h"
 
@@ -22,10 +21,11 @@ struct Column {
   int64_t step;
   int count;
 
-  __device__ __forceinline__ Column(void* data, int channels, int length, int group, int q)
-      : first(static_cast<T*>(data) + (int64_t(group) * channels + first_channel()) * length + q),
+  __device__ __forceinline__ Column(void* data, int channels, int length, int group, int q,
+                                    int channel)
+      : first(static_cast<T*>(data) + (int64_t(group) * channels + channel) * length + q),
         step(length),
-        count(channels - first_channel()) {}
+        count(channels - channel) {}
 
   __device__ __forceinline__ Pack<T, kRowPack> load() const {
     Pack<T, kRowPack> pack = {};
@@ -42,15 +42,19 @@ struct Column {
 };
 
 template <class T>
-__device__ __forceinline__ Column<T> edge_column(const ColumnJob& job, int item) {
-  return {job.columns, job.channels, job.length, item / job.length, item % job.length};
+__device__ __forceinline__ Column<T> edge_column(const ColumnJob& job, int item, int channel) {
+  return {job.columns, job.channels, job.length, item / job.length, item % job.length, channel};
 }
 
 // Stacked features are one group a point, of length 1.
 template <class T>
 __device__ __forceinline__ Column<T> point_column(const ColumnJob& job, int cloud, int row) {
-  return {job.features, job.channels, job.stacked ? 1 : job.sources, job.stacked ? row : cloud,
-          job.stacked ? 0 : row - cloud * job.sources};
+  return {job.features,
+          job.channels,
+          job.stacked ? 1 : job.sources,
+          job.stacked ? row : cloud,
+          job.stacked ? 0 : row - cloud * job.sources,
+          first_channel()};
 }
 
 template <class T>
@@ -75,18 +79,32 @@ __global__ void __launch_bounds__(kBlock) gather_kernel(const ColumnJob job) {
   } else if (const int row = cloud.row_of(job.ids[item]); row >= 0) {
     out = point_column<T>(job, group, row).load();
   }
-  edge_column<T>(job, item).store(out);
+  edge_column<T>(job, item, first_channel()).store(out);
 }
 
-__device__ __forceinline__ int64_t row_offset(const ColumnJob& job, int row) {
-  return row * round_up(job.channels, kRowPack) + first_channel();
-}
+// A block transposes kTileEdges edges of kTileChannels channels in shared memory.
+constexpr int kTileEdges = 64, kTileChannels = kBlock / kTileEdges * kRowPack;
 
 template <class T>
 __global__ void __launch_bounds__(kBlock) edge_rows_kernel(const ColumnJob job, T* rows) {
-  const int item = item_index();
-  if (item < job.groups * job.length)
-    store_pack(rows + row_offset(job, item), edge_column<T>(job, item).load());
+  __shared__ Accumulator<T> tile[kTileChannels][kTileEdges + 1];
+  const int first_edge = blockIdx.x * kTileEdges, first = blockIdx.y * kTileChannels;
+  const int edges = job.groups * job.length, slot = threadIdx.x % kTileEdges;
+  const int edge = min(first_edge + slot, edges - 1), own = threadIdx.x / kTileEdges * kRowPack;
+  const Pack<T, kRowPack> column = edge_column<T>(job, edge, first + own).load();
+  MMS_UNROLL
+  for (int c = 0; c < kRowPack; ++c) tile[own + c][slot] = Accumulator<T>(column[c]);
+  __syncthreads();
+  constexpr int kQuads = kTileChannels / 4;
+  const int c = threadIdx.x % kQuads * 4;
+  const int64_t pitch = round_up(job.channels, kRowPack);
+  for (int row = threadIdx.x / kQuads; row < kTileEdges; row += kBlock / kQuads) {
+    Pack<T, 4> quad;
+    MMS_UNROLL
+    for (int v = 0; v < 4; ++v) quad[v] = T(tile[c + v][row]);
+    if (first_edge + row < edges && first + c < pitch)
+      store_pack(rows + (first_edge + row) * pitch + first + c, quad);
+  }
 }
 
 template <class T>
@@ -95,7 +113,8 @@ __global__ void __launch_bounds__(kBlock)
   const int row = item_index();
   if (row < points)
     point_column<T>(job, row / job.sources, row)
-        .store(load_pack<kRowPack>(rows + row_offset(job, row)));
+        .store(
+            load_pack<kRowPack>(rows + row * round_up(job.channels, kRowPack) + first_channel()));
 }
 
 __global__ void edge_sources_kernel(const ColumnJob job, int* ids) {
@@ -114,8 +133,9 @@ void gather_columns(const Context& context, const ColumnJob& job) {
 void edge_rows(const Context& context, const ColumnJob& job, void* rows) {
   dispatch_floating(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_columns(context, edge_rows_kernel<T>, job.groups * job.length, job,
-                   static_cast<T*>(rows));
+    const dim3 grid(ceil_div(job.groups * job.length, kTileEdges),
+                    ceil_div(job.channels, kTileChannels));
+    edge_rows_kernel<<<grid, kBlock, 0, stream_of(context)>>>(job, static_cast<T*>(rows));
   });
 }
 

@@ -228,9 +228,8 @@ void scatter_columns(const Tensor& features, const Tensor& indices, const Tensor
   const ColumnJob job =
       plan_columns(call, features, indices, weights, feature_counts, index_counts, columns);
   if (!fresh(call, features)) return;
-  if (!call.on_cuda())
-    return call.run_cpu(
-        [&] { MMS_PICK_SIMD(call.context().isa, scatter_columns)(call.context(), job); });
+  if (MMS_IF_CUDA(call, cuda::scatters_directly(call.context(), job), true))
+    return MMS_RUN_SIMD(call, scatter_columns, job);
 
   const int points = int(features.numel() / job.channels);
   const Tensor rows = rows_of_edges(call, job), ids = borrow(call, DType::Int32, {indices.numel()});

@@ -102,7 +102,8 @@ MMS_SIMD_LAUNCHERS(
     void assign_scores_backward(const Context&, const AssignJob& job);)
 // clang-format on
 
-// CPU threads add into parts of the result that they own. CUDA sorts the edges by point instead.
+// CPU threads add into parts of the result that they own. CUDA sorts the edges by point instead,
+// except for small jobs.
 #define MMS_SCATTER_LAUNCHERS(isa)                                                          \
   namespace isa {                                                                           \
   void scatter_columns(const Context&, const ColumnJob& job);                               \
@@ -112,6 +113,9 @@ MMS_SCATTER_LAUNCHERS(baseline)
 MMS_SCATTER_LAUNCHERS(avx2)
 MMS_SCATTER_LAUNCHERS(avx512)
 namespace cuda {
+// One launch and no scratch memory, where that beats the dozen launches of a sort.
+bool scatters_directly(const Context&, const ColumnJob& job);
+void scatter_columns(const Context&, const ColumnJob& job);
 void edge_sources(const Context&, const ColumnJob& job, int* ids);
 // Turns (points, channels padded to kRowPack) rows into job.features.
 void point_columns(const Context&, const ColumnJob& job, const void* rows);
