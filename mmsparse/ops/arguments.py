@@ -37,3 +37,7 @@ def integers(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
     if tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
     return tensor.contiguous()
+
+
+def packed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import packed
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
+from .library import operator, tracing
 from .norm import Norm, batch_norm_act, norm_backward, norm_forward
 from .precision import accumulator, autocast_dtype, needs_widening, uses_tf32, widened
 
@@ -121,6 +123,70 @@ class _SparseConv(torch.autograd.Function):
 _record_conv = direct_apply(_SparseConv)
 
 
+def _output(features: Tensor, weight: Tensor, kernel_map: KernelMap, **_: Any) -> Tensor:
+    return features.new_empty(kernel_map.num_outputs, weight.shape[0])
+
+
+@operator(lambda features, **_: features.new_empty(features.shape), name="_conv_feature_grad")
+def _feature_grad_op(features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap) -> Any:
+    tensors = features, weight.contiguous(), grad.contiguous()
+    return conv_gradients(*tensors, kernel_map, (True, False))[0]
+
+
+@operator(lambda weight, **_: weight.new_empty(weight.shape), name="_conv_weight_grad")
+def _weight_grad_op(features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap) -> Any:
+    tensors = features.contiguous(), weight.contiguous(), grad.contiguous()
+    return conv_gradients(*tensors, kernel_map, (False, True))[1]
+
+
+def _traced_backward(
+    grad: Tensor,
+    needed: Sequence[bool],
+    features: Tensor,
+    weight: Tensor,
+    kernel_map: KernelMap,
+    bias: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    arguments = features, weight, grad, *kernel_map._parts()
+    return (
+        torch.ops.mmsparse._conv_feature_grad(*arguments) if needed[0] else None,
+        torch.ops.mmsparse._conv_weight_grad(*arguments) if needed[1] else None,
+        bias_gradient(grad, None) if needed[2] else None,
+    )
+
+
+@operator(_output, ("features", "weight", "bias"), name="sparse_conv", backward=_traced_backward)
+def _plain_op(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, bias: Tensor | None = None
+) -> Tensor:
+    return _convolve(features.contiguous(), weight.contiguous(), _PLAIN, kernel_map, packed(bias))
+
+
+@operator(
+    _output, ("features", "weight", "bias", "scale", "shift", "residual"), name="fused_sparse_conv"
+)
+def _fused_op(
+    features: Tensor,
+    weight: Tensor,
+    kernel_map: KernelMap,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """A convolution with a frozen norm, if there is a `variance`, in its epilogue."""
+    features, weight, residual = features.contiguous(), weight.contiguous(), packed(residual)
+    norm = Norm(packed(scale), packed(shift), packed(mean), packed(variance), eps)
+    if torch.is_grad_enabled():
+        settings = kernel_map, None if variance is None else norm, relu, False
+        return _record_conv(features, weight, packed(bias), *norm[:2], residual, settings)
+    return _convolve(features, weight, _PLAIN, kernel_map, packed(bias), norm, residual, relu)
+
+
 def _refuse(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> ValueError:
     if weight.dim() < 3:
         return ValueError(f"weight must have shape (out, *kernel, in), got {tuple(weight.shape)}")
@@ -173,6 +239,16 @@ def offsets_first_conv(
     return sparse_conv(features, weight, kernel_map, bias, norm=norm, residual=residual, relu=relu)
 
 
+def _finish(
+    out: Tensor, norm: Norm | None, residual: Tensor | None, relu: bool, count: Tensor | None
+) -> Tensor:
+    """The epilogue, as a step of its own."""
+    if norm is not None:
+        return batch_norm_act(out, norm, residual, relu, count)
+    out = out if residual is None else out + residual.to(out.dtype)
+    return out.relu() if relu else out
+
+
 def _run(
     features: Tensor,
     weight: Tensor,  # contiguous, or so once its last axis is put first if `offsets_first`
@@ -193,11 +269,7 @@ def _run(
         weight = weight.permute(2, 0, 1) if offsets_first else weight
         with torch.autocast("cpu", enabled=False):
             out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
-        out = out.to(features.dtype)
-        if norm is not None:
-            return batch_norm_act(out, norm, residual, relu, kernel_map.output_count)
-        out = out if residual is None else out + residual.to(out.dtype)
-        return out.relu() if relu else out
+        return _finish(out.to(features.dtype), norm, residual, relu, kernel_map.output_count)
 
     features = features.contiguous()
     bias = None if bias is None else bias.contiguous()
@@ -208,9 +280,15 @@ def _run(
         raise ValueError("a norm needs running statistics outside training")
     state = norm or _NO_NORM
     inputs = features, weight, bias, state.weight, state.bias, residual
-    if state.training or (
+    learns = state.training or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    ):
+    )
+    if tracing():
+        weight = weight.permute(2, 0, 1) if offsets_first else weight
+        if not learns:
+            return _fused_op(features, weight, kernel_map, bias, *state[:5], residual, relu)
+        return _finish(_plain_op(features, weight, kernel_map, bias), norm, residual, relu, None)
+    if learns:
         return _record_conv(*inputs, (kernel_map, norm, relu, offsets_first))
     weight = weight.permute(2, 0, 1) if offsets_first else weight
     return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)

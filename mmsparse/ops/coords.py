@@ -7,12 +7,13 @@ It stays on the device, so that these ops can be captured in a CUDA graph.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .ext_loader import ext
+from .library import operator, own, unknown_size, tracing
 
 GATHER, MIRROR, SCATTER = range(3)  # Lookup in coords.h
 
@@ -23,6 +24,24 @@ class Rule(NamedTuple):
     offsets: Tensor  # (K, D) int32
     stride: Sequence[int]
     divide: bool = False
+
+
+class PlainRule(NamedTuple):
+    """A `Rule` that a traced graph can hold: its offsets are K * D numbers."""
+
+    offsets: tuple[int, ...]
+    stride: Sequence[int]
+    divide: bool = False
+
+
+@functools.cache  # never emptied: a CUDA graph may hold the address
+def _offsets_on(offsets: tuple[int, ...], axes: int, device: torch.device) -> Tensor:
+    # Copied from the host, which waits, so that every stream may use it.
+    return torch.tensor(offsets, dtype=torch.int32, device="cpu").view(-1, axes).to(device)
+
+
+def rule_on(rule: PlainRule, device: torch.device) -> Rule:
+    return Rule(_offsets_on(tuple(rule.offsets), len(rule.stride), device), *rule[1:])
 
 
 class Ranking(NamedTuple):
@@ -49,12 +68,12 @@ class Ranking(NamedTuple):
         return out
 
 
-@functools.cache
-def identity_rule(axes: int, device: torch.device) -> Rule:
-    # Copied from the host, which waits, so that every stream may use it.
-    return Rule(torch.zeros((1, axes), dtype=torch.int32, device="cpu").to(device), (1,) * axes)
+def identity_rule(axes: int, device: torch.device) -> Any:
+    rule = PlainRule((0,) * axes, (1,) * axes)
+    return rule if tracing() else rule_on(rule, device)
 
 
+@operator(lambda coords, **_: coords.new_empty(unknown_size(coords), dtype=torch.int64))
 def build_index(
     coords: Tensor,  # (N, 1 + D)
     bounds: Sequence[int] = (),  # the batch size and the grid's extents, if there are any
@@ -80,11 +99,34 @@ def neighbor_table(
     MIRROR gives the same with half the work, where the queries are the sites and the offsets
     reversed are their own negatives. SCATTER gives the transposed table, (N, K).
     """
+    if tracing() and not isinstance(rule.offsets, Tensor):
+        return _table_op(queries, sites, index, *rule, mode)
     table = queries.new_empty(
         (sites if mode == SCATTER else queries).shape[0], rule.offsets.shape[0]
     )
     ext.neighbor_table(queries.contiguous(), count, *rule, sites.contiguous(), index, mode, table)
     return table
+
+
+def _table_shape(
+    queries: Tensor, sites: Tensor, offsets: list[int], stride: list[int], mode: int, **_: Any
+) -> Tensor:
+    rows = (sites if mode == SCATTER else queries).shape[0]
+    return queries.new_empty(rows, len(offsets) // len(stride))
+
+
+@operator(_table_shape, name="neighbor_table")
+def _table_op(
+    queries: Tensor,
+    sites: Tensor,
+    index: Tensor,
+    offsets: Sequence[int],
+    stride: Sequence[int],
+    divide: bool,
+    mode: int,
+) -> Tensor:
+    rule = rule_on(PlainRule(tuple(offsets), stride, divide), sites.device)
+    return own(neighbor_table(queries, rule, sites, index, None, mode))
 
 
 def rank_sites(
@@ -105,6 +147,32 @@ def rank_sites(
     return Ranking(coords, rule, words)
 
 
+def _some_sites(coords: Tensor, **_: Any) -> Tensor:
+    return coords.new_empty(unknown_size(coords), coords.shape[1])
+
+
+@operator(_some_sites)
+def reach_sites(
+    coords: Tensor,
+    offsets: Sequence[int],
+    stride: Sequence[int],
+    divide: bool,
+    bounds: Sequence[int],
+    fan_out: int,
+) -> Tensor:
+    """`rank_sites` and the sites themselves, in the one step that a traced graph needs."""
+    rule = rule_on(PlainRule(tuple(offsets), stride, divide), coords.device)
+    ranking = rank_sites(coords, rule, bounds, None, fan_out)
+    return ranking.sites(int(ranking.total))
+
+
+def _unique_shapes(coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    unique = _some_sites(coords)
+    first, inverse = (x.new_empty(x.shape[0], dtype=torch.int64) for x in (unique, coords))
+    return unique, first, inverse
+
+
+@operator(_unique_shapes)
 def unique_coords(coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The distinct rows of `coords` (N, 1 + D), in order of first appearance.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .autograd import first_order
 from .ext_loader import ext
+from .library import operator
 
 MAX_DENSE_BYTES = 1 << 37
 
@@ -41,8 +42,17 @@ class _Scatter(torch.autograd.Function):
         return grad_features, None, None, None, None
 
 
+def _grid_shape(features: Tensor, bounds: list[int], order: list[int], **_: Any) -> Tensor:
+    return features.new_empty([(*bounds, features.shape[1])[axis] for axis in order])
+
+
+@operator(_grid_shape, ("features",), name="to_dense")
 def _scatter(
-    features: Tensor, coords: Tensor, count: Tensor | None, bounds: Sequence[int], order: list[int]
+    features: Tensor,
+    coords: Tensor,
+    count: Tensor | None,
+    bounds: Sequence[int],
+    order: Sequence[int],
 ) -> Tensor:
     if features.dim() != 2:
         raise ValueError(f"features must have shape (N, C), got {tuple(features.shape)}")

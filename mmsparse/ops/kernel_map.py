@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .ext_loader import ext
+from .library import Composite, kept_with
 
 # Rows are sorted in segments, so that the features which a run of tiles gathers stay in L2.
 _SEGMENT_ROWS = 1 << 18
@@ -24,13 +25,20 @@ class _Tensors:
         self.pair_lists: tuple[Tensor, Tensor] | None = None
 
 
-class KernelMap:
+class KernelMap(Composite):
     """A neighbour table, and the plain tensors that kernels derive from it when first needed.
 
     An input row may appear at most once in each column of the table.
     """
 
     __slots__ = ("_tensors", "fan_out", "flipped", "symmetric", "volume")
+    _PARTS = (
+        ("Tensor", "table"),
+        ("SymInt", "sources"),
+        ("bool", "symmetric"),
+        ("int", "fan_out"),
+        ("bool", "flipped"),
+    )
 
     def __init__(
         self,
@@ -49,6 +57,23 @@ class KernelMap:
         self.flipped = False
         counts = (output_count, input_count)
         self._tensors = _Tensors(table.contiguous(), num_inputs, counts)
+
+    def _parts(self) -> tuple[Tensor | None, int, bool, int, bool]:
+        tensors = self._tensors
+        if tensors.counts[0] is not None or tensors.counts[1] is not None:
+            raise RuntimeError("the padded maps of a CUDA graph cannot be compiled or exported")
+        return tensors.tables[0], tensors.rows[1], self.symmetric, self.fan_out, self.flipped
+
+    @classmethod
+    def _of_parts(
+        cls, table: Tensor, sources: int, symmetric: bool, fan_out: int, flipped: bool
+    ) -> "KernelMap":
+        found = kept_with(
+            table,
+            (sources, symmetric, fan_out),
+            lambda alias: cls(alias, sources, symmetric=symmetric, fan_out=fan_out),
+        )
+        return found.transposed() if flipped else found
 
     @classmethod
     def from_pairs(

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .arguments import packed
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
+from .library import operator, tracing
 from .precision import accumulator, needs_widening, widened
 
 _SUMS, _APPLY = 1, 2  # Stage in norm.h
@@ -144,6 +146,97 @@ class _BatchNormAct(torch.autograd.Function):
 _record_norm = direct_apply(_BatchNormAct)
 
 
+def _copies(tensors: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.clone() for tensor in tensors]
+
+
+def _learnt_like(tensor: Tensor | None, x: Tensor) -> Tensor:
+    """An operator cannot return None, so an empty tensor stands for it."""
+    return x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
+
+
+def _gradient_shapes(
+    x: Tensor, out: Tensor | None, weight: Tensor | None, bias: Tensor | None, **_: Any
+) -> tuple[Tensor, ...]:
+    return tuple(_learnt_like(tensor, x) for tensor in (x, weight, bias, out))
+
+
+@operator(_gradient_shapes, name="_batch_norm_grads")
+def _gradients_op(
+    x: Tensor,
+    grad: Tensor,
+    out: Tensor | None,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    tensors = x.contiguous(), grad.contiguous(), packed(out), statistics.contiguous(), weight, bias
+    *grads, masked = norm_backward(*tensors, Norm(training=training), relu, None)
+    found = [*grads, None if out is None else masked]
+    return tuple(x.new_empty(0) if one is None else one for one in found)  # type: ignore[return-value]
+
+
+def _traced_backward(
+    grad: Tensor, needed: list[bool], out: Tensor, statistics: Tensor, **given: Any
+) -> tuple[Tensor, ...]:
+    kept = out if given["relu"] and given["residual"] is not None else None
+    options = (given[name] for name in ("weight", "bias", "training", "relu"))
+    *grads, masked = torch.ops.mmsparse._batch_norm_grads(
+        given["x"], grad, kept, statistics, *options
+    )
+    return *grads, grad if kept is None else masked
+
+
+def _result_shapes(
+    x: Tensor, mean: Tensor | None, variance: Tensor | None, batches: Tensor | None, **_: Any
+) -> tuple[Tensor, ...]:
+    statistics = x.new_empty(4, x.shape[1], dtype=accumulator(x.dtype))
+    state = (_learnt_like(tensor, x) for tensor in (mean, variance, batches))
+    return x.new_empty(x.shape), statistics, *state
+
+
+@operator(
+    _result_shapes,
+    ("x", "weight", "bias", "residual"),
+    name="batch_norm_act",
+    backward=_traced_backward,
+    keeps=(0, 1),
+)
+def _norm_op(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    training: bool,
+    momentum: float,
+    batches: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The result, its statistics, and what `mean`, `variance` and `batches` are to become."""
+    state = mean, variance, batches = _copies((mean, variance, batches))
+    norm = Norm(packed(weight), packed(bias), mean, variance, eps, training, momentum, batches)
+    results = norm_forward(x.contiguous(), norm, packed(residual), relu, None)
+    return *results, *(x.new_empty(0) if one is None else one for one in state)  # type: ignore[return-value]
+
+
+def _traced(x: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:
+    if not norm.training:
+        return _norm_op(x, *norm[:8], residual, relu)[0]
+    stored = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    mean, variance, batches = _copies(stored)  # autograd keeps the inputs, and these will change
+    options = norm.eps, True, norm.momentum, batches
+    out, _, *updated = _norm_op(x, *norm[:2], mean, variance, *options, residual, relu)
+    for old, new in zip(stored, updated, strict=True):
+        if old is not None:
+            old.copy_(new)
+    return out
+
+
 def batch_norm_act(
     x: Tensor,  # (N, C)
     norm: Norm,
@@ -163,6 +256,10 @@ def batch_norm_act(
         return out.to(x.dtype)
     if residual is not None:
         residual = residual.to(x.dtype).contiguous()
+    if tracing():
+        if count is None and (norm.group is None or not norm.training):
+            return _traced(x, norm, residual, relu)
+        return torch.compiler.disable(batch_norm_act)(x, norm, residual, relu, count)
     if not torch.is_grad_enabled():
         return norm_forward(x.contiguous(), norm, residual, relu, count)[0]
     return _record_norm(x.contiguous(), norm.weight, norm.bias, residual, norm, relu, count)

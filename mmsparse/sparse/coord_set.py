@@ -1,6 +1,5 @@
 """A set of sites, with its index and the kernel maps that start from it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..ops.coord_faults import checked_coords, describe_fault
 from ..ops.coords import (
     GATHER,
     MIRROR,
@@ -15,9 +15,10 @@ from ..ops.coords import (
     build_index,
     neighbor_table,
     rank_sites,
-    unique_coords,
+    reach_sites,
 )
 from ..ops.kernel_map import KernelMap
+from ..ops.library import size, tracing
 from .kernel_spec import MAX_AXES, KernelSpec, output_shape, per_axis, rules
 
 
@@ -50,14 +51,18 @@ class CoordSet:
                     f" each of the 1 to {MAX_AXES} axes of spatial_shape {tuple(spatial_shape)},"
                     f" got {tuple(coords.shape)}"
                 )
-            self._grid = per_axis("spatial_shape", spatial_shape, axes, 1)
+            self._grid = (
+                tuple(spatial_shape)  # traced extents may depend on the data
+                if tracing()
+                else per_axis("spatial_shape", spatial_shape, axes, 1)
+            )
         elif coords.dim() != 2 or not 2 <= coords.shape[1] <= 1 + MAX_AXES:
             raise ValueError(
                 f"coordinates must have shape (N, 1 + D), a batch index and 1 to {MAX_AXES} axes,"
                 f" got {tuple(coords.shape)}"
             )
         self.coords = coords.contiguous()
-        self.batch_size = operator.index(batch_size)
+        self.batch_size = size(batch_size)
         if not 0 <= self.batch_size < 2**31:
             raise ValueError(f"batch_size must be an int32 of 0 or more, got {batch_size}")
         # For CUDA graphs: the rows in use, and what gives derived sets their room without a sync.
@@ -99,33 +104,16 @@ class CoordSet:
 
     def check(self) -> None:
         """Raises if a site repeats or lies outside the grid."""
-        if self._unchecked:
+        if self._unchecked and tracing():
+            self.coords = checked_coords(self.coords, self._grid, self.batch_size)
+            self._unchecked = False
+        elif self._unchecked:
             self._settle(int(self._indexed()[-1]))
 
     def _settle(self, verdict: int) -> None:
         if verdict != -1:
-            raise ValueError(self._fault())
+            raise ValueError(describe_fault(self.coords, self._grid, self.batch_size))
         self._unchecked = False
-
-    def _fault(self) -> str:
-        coords = self.coords.cpu()
-        bounded = coords[:, : 1 + len(self._grid)]
-        outside = (bounded < 0) | (bounded >= coords.new_tensor([self.batch_size, *self._grid]))
-        if outside.any():
-            row, column = outside.nonzero()[0].tolist()
-            site = f"coordinate row {row}, {coords[row].tolist()},"
-            if column == 0:
-                return f"{site} has a batch index outside [0, {self.batch_size}), the batch_size"
-            return (
-                f"{site} is outside [0, {self._grid[column - 1]}) on axis {column - 1} of"
-                f" spatial_shape {self._grid}; columns are the batch index, then those axes"
-            )
-        _, first, inverse = unique_coords(coords)
-        row = int((first[inverse] != torch.arange(len(coords), device="cpu")).nonzero()[0])
-        return (
-            f"coordinate rows {int(first[inverse[row]])} and {row} are duplicates, both"
-            f" {coords[row].tolist()}; merge them first, as with mmsparse.ops.unique_coords"
-        )
 
     def kernel_map(self, spec: KernelSpec) -> "tuple[KernelMap, CoordSet]":
         """The map of a layer that starts here, and its output sites. Built once, then reused."""
@@ -155,6 +143,9 @@ class CoordSet:
         self._require_axes(spec)
         if outputs is not self:
             outputs._require_axes(spec)
+        if tracing():  # eagerly the checks come last, so that they wait for the device once
+            self.check()
+            outputs.check()
         rule = rules(spec, self.coords.device)
         symmetric = rule.symmetric and outputs is self
         if spec.kind == "regular" and not symmetric:
@@ -170,7 +161,7 @@ class CoordSet:
         outputs.check()
         return KernelMap(
             table,
-            len(self),
+            self.coords.shape[0],
             symmetric=symmetric,
             fan_out=rule.fan_out,
             input_count=self._count,
@@ -188,6 +179,10 @@ class CoordSet:
         shape = output_shape(spec, self._grid) if self._grid else ()
         rule = rules(spec, self.coords.device)
         bounds = (self.batch_size, *shape) if shape else ()
+        if tracing():
+            self.check()
+            coords = reach_sites(self.coords, *rule.to_outputs, bounds, rule.fan_out)
+            return CoordSet(coords, shape or None, self.batch_size, check=False)
         index = self._indexed() if self._unchecked else None
         ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out, index)
         total = None

@@ -7,12 +7,13 @@ import operator
 import struct
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.coords import Rule
+from ..ops.coords import PlainRule, rule_on
+from ..ops.library import constant, tracing
 
 MAX_AXES = 7
 MAX_VOLUME = 1 << 15
@@ -158,15 +159,18 @@ class KernelSpec(NamedTuple):
         return (self.volume,) if self.positions else self.size
 
 
-@functools.lru_cache(maxsize=1024)
-def output_shape(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """As for torch's dense layers."""
-    result = tuple(
+def _extents(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(
         (n - 1) * s - 2 * p + d * (k - 1) + 1 + extra
         if spec.kind == "transposed"
         else (n + 2 * p - d * (k - 1) - 1) // s + 1
         for n, k, s, p, d, extra in zip(shape, *spec[1:6], strict=True)
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_extents(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    result = _extents(spec, shape)
     if not all(0 < extent <= _MAX_INT for extent in result):
         raise ValueError(
             f"a kernel of size {spec.size}, stride {spec.stride} and padding {spec.padding} turns"
@@ -175,15 +179,22 @@ def output_shape(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
     return result
 
 
+def output_shape(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """As for torch's dense layers. Traced extents are checked by the kernel that takes them."""
+    return (_extents if tracing() else _checked_extents)(spec, shape)
+
+
 class Rules(NamedTuple):
-    to_inputs: Rule
-    to_outputs: Rule
+    to_inputs: Any  # a Rule, or a PlainRule while tracing
+    to_outputs: Any
     fan_out: int  # the most outputs that one input can feed
     symmetric: bool  # from a set onto itself, half the offsets give the other half
 
 
-@functools.cache
-def rules(spec: KernelSpec, device: torch.device) -> Rules:
+@constant
+def _geometry(*fields: Any) -> tuple[tuple[int, ...], int, bool]:
+    """The flat offsets, fan-out and symmetry of the spec with these fields."""
+    spec = KernelSpec(*fields)
     positions: Iterable[tuple[int, ...]] = (
         struct.iter_unpack(f"<{len(spec.size)}i", spec.positions)
         if spec.positions
@@ -193,14 +204,28 @@ def rules(spec: KernelSpec, device: torch.device) -> Rules:
         tuple(j * d - p for j, d, p in zip(position, spec.dilation, spec.padding, strict=True))
         for position in positions
     ]
-    on_device = torch.tensor(offsets, dtype=torch.int32, device="cpu").to(device)
-    transposed = spec.kind == "transposed"
     # An input reaches outputs only through offsets that leave its own remainder by the stride.
     remainders = Counter(tuple(map(operator.mod, offset, spec.stride)) for offset in offsets)
     mirrored = [tuple(map(operator.neg, offset)) for offset in reversed(offsets)]
-    return Rules(
-        Rule(on_device, spec.stride, transposed),
-        Rule(on_device, spec.stride, not transposed),
-        len(offsets) if transposed else max(remainders.values()),
+    return (
+        tuple(itertools.chain(*offsets)),
+        len(offsets) if spec.kind == "transposed" else max(remainders.values()),
         max(spec.stride) == 1 and len(offsets) % 2 == 1 and offsets == mirrored,
     )
+
+
+def _plain_rules(spec: KernelSpec) -> Rules:
+    (offsets, fan_out, symmetric), transposed = _geometry(*spec), spec.kind == "transposed"
+    ways = (PlainRule(offsets, spec.stride, divide) for divide in (transposed, not transposed))
+    to_inputs, to_outputs = ways
+    return Rules(to_inputs, to_outputs, fan_out, symmetric)
+
+
+@functools.cache
+def _device_rules(spec: KernelSpec, device: torch.device) -> Rules:
+    plain = _plain_rules(spec)
+    return Rules(rule_on(plain.to_inputs, device), rule_on(plain.to_outputs, device), *plain[2:])
+
+
+def rules(spec: KernelSpec, device: torch.device) -> Rules:
+    return _plain_rules(spec) if tracing() else _device_rules(spec, device)
