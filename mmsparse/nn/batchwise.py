@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..ops.library import tracing
 from ..ops.segment import Segments, instance_norm, segment_broadcast, segment_reduce
 from ..sparse.coord_set import CoordSet
 from ..sparse.tensor import SparseTensor
@@ -23,6 +24,8 @@ def sites_of(x: SparseTensor, layer: nn.Module) -> CoordSet:
 
 def batch_segments(sites: CoordSet) -> Segments:
     """The rows of each batch item. Built once, then reused."""
+    if tracing():
+        return Segments(sites.coords[:, 0], sites.batch_size)
     segments = _SEGMENTS.get(sites)
     if segments is None:
         ids = sites.coords[:, 0]

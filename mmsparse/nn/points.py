@@ -65,7 +65,7 @@ class SparseQuantize(_PointLayer):
             row = int((~fits).nonzero()[0])
             raise ValueError(f"point {row}, {points[row].tolist()}, has no voxel within int32")
         coords, _, inverse = unique_coords(cells)
-        merged = segment_reduce(features, Segments(inverse, len(coords)), self.reduction)
+        merged = segment_reduce(features, Segments(inverse, coords.shape[0]), self.reduction)
         return SparseTensor(merged, coords, spatial_shape, batch_size)
 
 

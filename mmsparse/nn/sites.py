@@ -28,7 +28,7 @@ class SparsePrune(SparseModule):
         if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
             found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
             raise TypeError(f"mask must be a bool tensor, got {found}")
-        if mask.shape != (len(sites),):
+        if mask.shape != sites.coords.shape[:1]:
             raise ValueError(f"mask must have shape ({len(sites)},), got {tuple(mask.shape)}")
         rows = mask.nonzero()[:, 0].to(sites.coords.device)
         kept = CoordSet(sites.coords[rows], sites.spatial_shape, sites.batch_size, check=False)
@@ -44,5 +44,5 @@ class SparseUnion(SparseModule):
             raise ValueError(f"a union needs one spatial_shape and batch_size, got {sets}")
         coords, rows = union([sites.coords for sites in sets])
         joined = CoordSet(coords, sets[0].spatial_shape, sets[0].batch_size, check=False)
-        features = union_sum([x.features for x in tensors], rows, len(joined))
+        features = union_sum([x.features for x in tensors], rows, coords.shape[0])
         return tensors[0]._moved(features, joined)

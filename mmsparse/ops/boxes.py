@@ -5,13 +5,22 @@ A 2-D box is (x, y, w, h, angle), with `w` along (cos angle, sin angle). A 3-D b
 overlaps nothing and holds no point.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .arguments import integers, reals
 from .ext_loader import ext
+from .library import operator, unknown_size
 
 
+def _overlaps(first: Tensor, second: Tensor, aligned: bool = False) -> Tensor:
+    shape = first.shape[:1] if aligned else (first.shape[0], second.shape[0])
+    return first.new_empty(shape, dtype=torch.promote_types(first.dtype, second.dtype))
+
+
+@operator(lambda bboxes1, bboxes2, aligned, **_: _overlaps(bboxes1, bboxes2, aligned))
 def box_iou_rotated(
     bboxes1: Tensor,  # (N, 5)
     bboxes2: Tensor,  # (M, 5)
@@ -28,17 +37,16 @@ def box_iou_rotated(
         raise ValueError(f"mode must be 'iou' or 'iof', got {mode!r}")
     first = reals("bboxes1", bboxes1, ("N", 5))
     second = reals("bboxes2", bboxes2, (len(first) if aligned else "M", 5))
-    shape = (len(first),) if aligned else (len(first), len(second))
-    out = first.new_empty(shape, dtype=torch.promote_types(first.dtype, second.dtype))
+    out = _overlaps(first, second, aligned)
     ext.box_overlaps(first, second, mode == "iof", clockwise, out)
     return out.to(torch.promote_types(bboxes1.dtype, bboxes2.dtype))
 
 
+@operator(lambda boxes_a, boxes_b: _overlaps(boxes_a, boxes_b))
 def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
     """(N, M) volume IoU of boxes (N, 7) and (M, 7) whose z is the centre."""
     first, second = reals("boxes_a", boxes_a, ("N", 7)), reals("boxes_b", boxes_b, ("M", 7))
-    dtype = torch.promote_types(first.dtype, second.dtype)
-    out = first.new_empty((len(first), len(second)), dtype=dtype)
+    out = _overlaps(first, second)
     ext.box_overlaps(first, second, False, True, out)
     return out.to(torch.promote_types(boxes_a.dtype, boxes_b.dtype))
 
@@ -51,6 +59,16 @@ def _kept_indices(boxes: Tensor, scores: Tensor, iou_threshold: float, clockwise
     return kept[0, : int(kept[0, count])]
 
 
+def _some_indices(boxes: Tensor, **_: Any) -> Tensor:
+    return boxes.new_empty(unknown_size(boxes), dtype=torch.int64)
+
+
+def _kept_shapes(dets: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    keep = _some_indices(dets)
+    return dets.new_empty(keep.shape[0], 6), keep
+
+
+@operator(_kept_shapes)
 def nms_rotated(
     dets: Tensor,  # (N, 5)
     scores: Tensor,  # (N,)
@@ -69,11 +87,13 @@ def nms_rotated(
     return kept, keep
 
 
+@operator(_some_indices)
 def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The int64 indices (K,) that `nms_rotated` keeps of the footprints of `boxes` (N, 7)."""
     return _kept_indices(reals("boxes", boxes, ("N", 7)), scores, iou_threshold, True)
 
 
+@operator(lambda scores, **_: scores.new_empty(scores.shape, dtype=torch.bool))
 def batched_nms_rotated(
     boxes: Tensor,  # (B, M, 5), or (B, M, 7) for their footprints
     scores: Tensor,  # (B, M), or (B, M, K) with a score for each class
@@ -97,11 +117,16 @@ def batched_nms_rotated(
     return keep.view(torch.bool).view(scores.shape)
 
 
+def _point_results(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
+    shape = (*points.shape[:2], boxes.shape[1]) if every_box else points.shape[:2]
+    return points.new_empty(shape, dtype=torch.int32)
+
+
+@operator(_point_results, name="points_in_boxes")
 def _points_in_boxes(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
     points = reals("points", points, ("B", "M", 3))
     boxes = reals("boxes", boxes, (len(points), "T", 7))
-    shape = (*points.shape[:2], boxes.shape[1]) if every_box else points.shape[:2]
-    out = points.new_empty(shape, dtype=torch.int32)
+    out = _point_results(points, boxes, every_box)
     ext.points_in_boxes(points, boxes, out)
     return out
 

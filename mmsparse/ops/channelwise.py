@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import packed
 from .autograd import first_order
 from .conv import bias_gradient
 from .ext_loader import ext
 from .kernel_map import KernelMap
+from .library import operator
 from .precision import accumulator, autocast_dtype, needs_widening
 
 # The weight's gradient is summed in parts: enough of them to fill a GPU, and none too short.
@@ -52,6 +54,18 @@ class _ChannelwiseConv(torch.autograd.Function):
         return grad_features, grad_weight, grad_bias, None
 
 
+@operator(
+    lambda features, kernel_map, **_: features.new_empty(kernel_map.num_outputs, features.shape[1]),
+    ("features", "weight", "bias"),
+    name="sparse_channelwise_conv",
+)
+def _convolve(
+    features: Tensor, weight: Tensor, bias: Tensor | None, kernel_map: KernelMap
+) -> Tensor:
+    tensors = features.contiguous(), weight.contiguous(), packed(bias)
+    return _ChannelwiseConv.apply(*tensors, kernel_map)
+
+
 def sparse_channelwise_conv(
     features: Tensor,  # (N, C)
     weight: Tensor,  # (K, C)
@@ -74,10 +88,9 @@ def sparse_channelwise_conv(
     elif features.dtype is not weight.dtype:
         raise TypeError(f"features are {features.dtype}, but the weight is {weight.dtype}")
     dtype, wide = features.dtype, accumulator(features.dtype)
-    weight = (weight if weight.dtype is wide else weight.to(wide)).contiguous()
+    weight = weight if weight.dtype is wide else weight.to(wide)
     if bias is not None:
-        bias = (bias if bias.dtype is wide else bias.to(wide)).contiguous()
+        bias = bias if bias.dtype is wide else bias.to(wide)
     if needs_widening(features):
-        features = features.float().contiguous()
-        return _ChannelwiseConv.apply(features, weight, bias, kernel_map).to(dtype)
-    return _ChannelwiseConv.apply(features.contiguous(), weight, bias, kernel_map)
+        return _convolve(features.float(), weight, bias, kernel_map).to(dtype)
+    return _convolve(features, weight, bias, kernel_map)

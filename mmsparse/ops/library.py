@@ -6,8 +6,8 @@ names and schemas, so a parameter may only be added at the end, with a default.
 
 import functools
 import inspect
-import operator as builtin_operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import index
 from typing import Any, TypeVar, cast
 
 import torch
@@ -280,5 +280,5 @@ def operator(
 
 
 def size(value: Any) -> int:
-    """`operator.index`, which would tie a traced size to its example's value."""
-    return value if tracing() else builtin_operator.index(value)
+    """`operator.index`, unless that would tie a traced size to its example's value."""
+    return value if tracing() or isinstance(value, torch.SymInt) else index(value)

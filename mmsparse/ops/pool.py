@@ -8,6 +8,7 @@ from torch import Tensor
 from .autograd import first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
+from .library import operator
 from .precision import accumulator, needs_widening
 
 
@@ -59,6 +60,11 @@ def _require_rows(features: Tensor, kernel_map: KernelMap) -> None:
         )
 
 
+def _pooled(features: Tensor, kernel_map: KernelMap, **_: Any) -> Tensor:
+    return features.new_empty(kernel_map.num_outputs, features.shape[1])
+
+
+@operator(_pooled, ("features",))
 def sparse_sum_pool(
     features: Tensor,  # (N, C)
     kernel_map: KernelMap,  # from N rows to M
@@ -71,6 +77,7 @@ def sparse_sum_pool(
     return _SumPool.apply(features.contiguous(), kernel_map, bool(average))
 
 
+@operator(_pooled, ("features",))
 def sparse_max_pool(
     features: Tensor,  # (N, C)
     kernel_map: KernelMap,  # from N rows to M

@@ -1,6 +1,5 @@
 """Reductions and norms over groups of rows, and copies back to those rows."""
 
-import operator
 from typing import Any
 
 import torch
@@ -9,25 +8,35 @@ from torch import Tensor
 from .arguments import integers
 from .autograd import first_order
 from .ext_loader import ext
+from .library import Composite, kept_with, operator, size, tracing
 from .precision import accumulator, needs_widening, widened
 
 _MAX_SEGMENTS = 2**30 - 3
 
 
-class Segments:
+class Segments(Composite):
     """Rows, in any order, grouped by `ids` (N,) into `count` segments, with no wait for the device.
 
     A row whose id is outside [0, count) is in no segment: it adds nothing, and is given zeros.
     The rows are sorted once, when an op first needs that. The ids must not be changed afterwards.
     """
 
+    _PARTS = (("Tensor", "ids"), ("SymInt", "count"))
+
     def __init__(self, ids: Tensor, count: int) -> None:
-        self.count = operator.index(count)
-        if not 0 <= self.count <= _MAX_SEGMENTS:
+        self.count = size(count)
+        if type(self.count) is int and not tracing() and not 0 <= self.count <= _MAX_SEGMENTS:
             raise ValueError(f"the count of segments must be 0 to {_MAX_SEGMENTS}, got {count}")
         ids = integers("ids", ids, ("N",))
         self.ids = ids if ids.dtype is torch.int32 else ids.clamp(-1, self.count).int()
         self._sorted: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def _parts(self) -> tuple[Tensor, int]:
+        return self.ids, self.count
+
+    @classmethod
+    def _of_parts(cls, ids: Tensor, count: int) -> "Segments":
+        return kept_with(ids, count, lambda alias: cls(alias, count))
 
     def _grouped(self) -> tuple[Tensor, Tensor, Tensor]:
         """The ids, order and starts of Grouping in segment.h."""
@@ -80,6 +89,10 @@ class _Reduce(torch.autograd.Function):
         return out, None, None
 
 
+@operator(
+    lambda features, segments, **_: features.new_empty(segments.count, features.shape[1]),
+    ("features",),
+)
 def segment_reduce(
     features: Tensor,  # (N, C)
     segments: Segments,
@@ -124,6 +137,13 @@ class _Broadcast(torch.autograd.Function):
         return grad_rows, grad_x if ctx.needs_input_grad[1] else None, None, None
 
 
+def _broadcast_shape(rows: Tensor, segments: Segments, features: Tensor | None, op: str) -> Tensor:
+    other = rows if features is None or op == "copy" else features
+    width = rows.shape[1] + other.shape[1] * (op == "concatenate")
+    return rows.new_empty(segments.ids.shape[0], width, dtype=torch.result_type(rows, other))
+
+
+@operator(_broadcast_shape, ("rows", "features"))
 def segment_broadcast(
     rows: Tensor,  # (count, C)
     segments: Segments,
@@ -186,6 +206,7 @@ class _InstanceNorm(torch.autograd.Function):
         return grad_x, grad_weight if weighs else None, grad_bias if shifts else None, None, None
 
 
+@operator(lambda features, **_: features.new_empty(features.shape), ("features", "weight", "bias"))
 def instance_norm(
     features: Tensor,  # (N, C)
     segments: Segments,

@@ -39,7 +39,7 @@ def union_sum(
 ) -> Tensor:
     """(num_rows, C): the sum of the features at each site of a union."""
     shapes = [tuple(part.shape) for part in features]
-    if not shapes or shapes != [(len(part), *shapes[0][-1:]) for part in rows]:
+    if not shapes or shapes != [(part.shape[0], *shapes[0][-1:]) for part in rows]:
         raise ValueError(
             f"a union needs features of one width, with {[len(part) for part in rows]} rows, got"
             f" shapes {shapes}"

@@ -2,8 +2,8 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .arguments import integers, reals
 from .ext_loader import ext
+from .library import operator, unknown_size
 
 _MAX_EXTENT = 2**24
 _MAX_COUNT = 2**29 - 1
@@ -62,7 +63,7 @@ def _grid(voxel_size: Sequence[float], bounds: Sequence[float]) -> _Grid:
 
 def _count(name: str, value: int, least: int = 1) -> int:
     try:
-        value = operator.index(value)
+        value = index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if value < least:
@@ -71,15 +72,22 @@ def _count(name: str, value: int, least: int = 1) -> int:
 
 
 def _batch_index_error(batch_index: Tensor | None, batch_size: int) -> ValueError:
-    index = [0] if batch_index is None else batch_index.tolist()
-    for point, sample in enumerate(index):
+    samples = [0] if batch_index is None else batch_index.tolist()
+    for point, sample in enumerate(samples):
         if not 0 <= sample < batch_size:
             return ValueError(f"batch_index[{point}] is {sample}, but batch_size is {batch_size}")
-        if point and sample < index[point - 1]:
+        if point and sample < samples[point - 1]:
             break
     return ValueError(f"batch_index must not fall, but does at point {point}: sort by sample first")
 
 
+def _voxel_shapes(points: Tensor, max_points: int, reduce: str | None, **_: Any) -> Any:
+    rows, slots = unknown_size(points), () if reduce else (max_points,)
+    coords = points.new_empty(rows, 4, dtype=torch.int32)
+    return points.new_empty(rows, *slots, points.shape[1]), coords, coords.new_empty(rows)
+
+
+@operator(_voxel_shapes)
 def voxelize(
     points: Tensor,  # (N, C), starting with x, y, z
     batch_index: Tensor | None,  # (N,), never falling; None puts every point in sample 0
@@ -127,6 +135,14 @@ def voxelize(
     return Voxels(features.to(points.dtype), coords[:rows], counts)
 
 
+@operator(lambda points, **_: points.new_empty(points.shape[0], 3, dtype=torch.int32))
+def voxel_cells(points: Tensor, voxel_size: Sequence[float], bounds: Sequence[float]) -> Tensor:
+    points = reals("points", points, ("N", "C"))
+    cells = points.new_empty((len(points), 3), dtype=torch.int32)
+    ext.voxel_cells(points, *_grid(voxel_size, bounds), cells)
+    return cells
+
+
 def voxelization(
     points: Tensor,  # (N, C), starting with x, y, z
     voxel_size: Sequence[float],
@@ -141,10 +157,7 @@ def voxelization(
     Results are deterministic whatever `deterministic` says.
     """
     if max_points == -1 or max_voxels == -1:
-        points = reals("points", points, ("N", "C"))
-        cells = points.new_empty((len(points), 3), dtype=torch.int32)
-        ext.voxel_cells(points, *_grid(voxel_size, coors_range), cells)
-        return cells
+        return voxel_cells(points, voxel_size, coors_range)
     voxels = voxelize(points, None, voxel_size, coors_range, max_points, max_voxels, 1)
     return voxels.features, voxels.coords[:, 1:].contiguous(), voxels.num_points
 
@@ -231,6 +244,12 @@ class _Scatter(torch.autograd.Function):
         return nn.functional.pad(grad, (0, 0, 1, 0)).index_select(0, rows), None, None, None
 
 
+def _scattered_shapes(feats: Tensor, coors: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    rows = unknown_size(feats)
+    return feats.new_empty(rows, feats.shape[1]), coors.new_empty(rows, coors.shape[1])
+
+
+@operator(_scattered_shapes, ("feats",))
 def dynamic_scatter(
     feats: Tensor,  # (N, C)
     coors: Tensor,  # (N, 3), or (N, 4) with the batch index first

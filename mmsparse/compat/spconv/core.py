@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops.kernel_map import KernelMap
+from ...ops.library import tracing
 from ...sparse import CoordSet, KernelSpec, SparseTensor
 from .pairs import pair_tensors
 
@@ -27,7 +28,7 @@ class ConvAlgo(enum.Enum):
 def _lend(sites: CoordSet) -> Tensor:
     """The coordinates, for a caller who may write to them as spconv allows."""
     coords = sites.coords
-    if not coords.is_inference():  # those do not count their changes
+    if not (tracing() or coords.is_inference()):  # those do not count their changes
         sites.__dict__.setdefault(LENT_VERSION, coords._version)
     return coords
 
@@ -35,7 +36,9 @@ def _lend(sites: CoordSet) -> Tensor:
 def was_edited(sites: CoordSet) -> bool:
     """Whether the coordinates were changed in place, which makes the set's maps stale."""
     version = sites.__dict__.get(LENT_VERSION)
-    return not (version is None or sites.coords.is_inference() or version == sites.coords._version)
+    if version is None or tracing():
+        return False
+    return not (sites.coords.is_inference() or version == sites.coords._version)
 
 
 class IndiceData(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 from ...nn.layer import KernelLayer
 from ...ops.kernel_map import KernelMap
+from ...ops.library import tracing
 from ...sparse import CoordSet, KernelSpec, SparseTensor
 from ...sparse.coord_set import require_same_sites
 from ...sparse.kernel_spec import PerAxis, per_axis
@@ -90,7 +91,7 @@ class KeyedLayer(KernelLayer, SparseModule):
                 out.sites = stored.outputs
                 return stored.kernel_map, out
             self._require_volume(stored)
-            if len(stored.inputs) != len(sites):
+            if not tracing() and len(stored.inputs) != len(sites):
                 raise ValueError(
                     f"indice_key {key!r} belongs to a tensor of {len(stored.inputs)} rows, not"
                     f" {len(sites)}; layers on other sites need another key"

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import nn as sparse_nn
+from ...ops.library import tracing
 from ...sparse import SparseTensor
 from .core import SparseConvTensor
 
@@ -47,7 +48,7 @@ class SparseSequential(sparse_nn.SparseSequential, SparseModule):
         self.add_module(name, module)
 
     def _on_features(self, module: nn.Module, x: SparseTensor) -> SparseTensor:
-        if len(x.sites) or any(isinstance(part, _RUN_ON_NO_ROWS) for part in module.modules()):
+        if tracing() or len(x.sites) or any(isinstance(part, _RUN_ON_NO_ROWS) for part in module.modules()):
             return x.replace_features(module(x.features))
         return x
 
