@@ -13,7 +13,19 @@ import torch
 
 from mmsparse.ops.ext_loader import ext
 
-from . import attention, bandwidth, faces, grouping, jobs, layers, networks, report, search, spline
+from . import (
+    attention,
+    bandwidth,
+    faces,
+    grouping,
+    jobs,
+    layers,
+    networks,
+    point_models,
+    report,
+    search,
+    spline,
+)
 from .scans import Scans
 from .setting import Setting
 
@@ -32,6 +44,7 @@ GPU_SUITES = {
     **grouping.GPU_SUITES,
     **search.GPU_SUITES,
     **spline.GPU_SUITES,
+    **point_models.GPU_SUITES,
 }
 SUITES = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,

@@ -16,7 +16,15 @@ from mmsparse.utils.progress import track
 SAMPLES_PER_WORKER = 100  # fewer are read sooner than a worker starts
 
 # Weights trained with other values of these still load, and then predict nonsense.
-_BOUND_TO_WEIGHTS = {"classes", "point_range", "voxel_size", "anchors", "centred", "strides"}
+_BOUND_TO_WEIGHTS = {
+    "classes",
+    "point_range",
+    "voxel_size",
+    "anchors",
+    "centred",
+    "strides",
+    "tasks",
+}
 
 
 class Evaluator:

@@ -48,8 +48,8 @@ def train(
                 state = _earlier_state(config, folder, resume)
                 files = _Files(folder, stack.enter_context(closing(Records(folder.path, config))))
         state = group.from_leader(state)
+        evaluator = Evaluator(config) if config.val_dataset else None  # before any slow cache
         trainer = stack.enter_context(closing(Trainer(config)))
-        evaluator = Evaluator(config) if config.val_dataset else None
         if state:
             trainer.load_state_dict(state)
         if resume and files:

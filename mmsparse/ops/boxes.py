@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .arguments import integers, reals
 from .ext_loader import ext
-from .library import operator, unknown_size
+from .library import operator
+from .tracing import unknown_size
 
 
 def _overlaps(first: Tensor, second: Tensor, aligned: bool = False) -> Tensor:

@@ -10,9 +10,10 @@ from .arguments import packed
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
 from .kernel_map import KernelMap
-from .library import operator, tracing
+from .library import operator
 from .norm import Norm, batch_norm_act, norm_backward, norm_forward
 from .precision import accumulator, autocast_dtype, needs_widening, uses_tf32, widened
+from .tracing import tracing
 
 _PLAIN, _TRANSPOSED, _MIRRORED = range(3)  # WeightUse in conv.h
 _NO_NORM = Norm()

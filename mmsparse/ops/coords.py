@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .ext_loader import ext
-from .library import operator, own, unknown_size, tracing
+from .library import operator
+from .tracing import own, tracing, unknown_size
 
 GATHER, MIRROR, SCATTER = range(3)  # Lookup in coords.h
 

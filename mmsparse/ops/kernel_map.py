@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .ext_loader import ext
-from .library import Composite, kept_with
+from .tracing import Composite, kept_with
 
 # Rows are sorted in segments, so that the features which a run of tiles gathers stay in L2.
 _SEGMENT_ROWS = 1 << 18

@@ -10,8 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .arguments import packed
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
-from .library import operator, tracing
+from .library import operator
 from .precision import accumulator, needs_widening, widened
+from .tracing import tracing
 
 _SUMS, _APPLY = 1, 2  # Stage in norm.h
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from .arguments import integers
 from .autograd import first_order
 from .ext_loader import ext
-from .library import Composite, kept_with, operator, size, tracing
+from .library import operator
 from .precision import accumulator, needs_widening, widened
+from .tracing import Composite, kept_with, size, tracing
 
 _MAX_SEGMENTS = 2**30 - 3
 

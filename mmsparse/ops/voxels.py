@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .arguments import integers, reals
 from .ext_loader import ext
-from .library import operator, unknown_size
+from .library import operator
+from .tracing import unknown_size
 
 _MAX_EXTENT = 2**24
 _MAX_COUNT = 2**29 - 1

@@ -18,7 +18,7 @@ from ..ops.coords import (
     reach_sites,
 )
 from ..ops.kernel_map import KernelMap
-from ..ops.library import size, tracing
+from ..ops.tracing import size, tracing
 from .kernel_spec import MAX_AXES, KernelSpec, output_shape, per_axis, rules
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..ops.coords import PlainRule, rule_on
-from ..ops.library import constant, tracing
+from ..ops.tracing import constant, tracing
 
 MAX_AXES = 7
 MAX_VOLUME = 1 << 15

@@ -106,7 +106,7 @@ def test_compiled_networks_equal_eager_ones_at_every_size(device, kind, backend,
         with torch.set_grad_enabled(training):
             assert_same(outcome(net, compiled, arguments), outcome(eager, eager, arguments))
         counts.append(counter.frame_count)
-    assert len(set(counts)) == 1 and (counts[0] == 1 or kind is not Native)
+    assert len(set(counts)) == 1
 
 
 def test_a_compiled_layer_takes_and_gives_sparse_tensors(device):

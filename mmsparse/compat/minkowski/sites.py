@@ -15,6 +15,7 @@ from ...ops.coords import (
     rank_sites,
 )
 from ...ops.kernel_map import KernelMap
+from ...ops.tracing import untraced
 from .kernel_generator import Region
 from .key import Stride
 
@@ -69,6 +70,7 @@ class Sites:
         return self.coords.shape[0]
 
     @classmethod
+    @untraced
     def among(cls, coords: Tensor) -> "Sites":
         """The distinct rows of `coords`, by first appearance. One sync."""
         ranking = rank_sites(coords, identity_rule(coords.shape[1] - 1, coords.device))
@@ -80,11 +82,13 @@ class Sites:
             self._index = build_index(self.coords)
         return self._index
 
+    @untraced
     def find(self, coords: Tensor) -> Tensor:
         """(Q,) int32: the row of each of `coords` (Q, 1 + D), or -1."""
         rule = identity_rule(coords.shape[1] - 1, coords.device)
         return neighbor_table(coords, rule, self.coords, self.index).view(-1)
 
+    @untraced
     def reached(self, region: Region, step: Stride, multiples_of: Stride | None = None) -> "Sites":
         """The sites in any site's window."""
         rule = _rule(region, step, self.coords.device)[0]
@@ -96,6 +100,7 @@ class Sites:
             coords *= _row((1, *multiples_of), coords.device)
         return Sites(coords)
 
+    @untraced
     def map_onto(self, outputs: "Sites", region: Region, step: Stride) -> KernelMap:
         """Each output is fed by the sites in its window. No sync."""
         rule, symmetric = _rule(region, step, self.coords.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...ops.coords import build_index, unique_coords
 from ...ops.kernel_map import KernelMap
 from ...ops.segment import Segments
+from ...ops.tracing import untraced
 from ...sparse.kernel_spec import MAX_AXES
 from .kernel_generator import Region, Window
 from .key import CoordinateMapKey, Name, Stride
@@ -73,6 +74,7 @@ class SiteStore:
                 f" {tuple(coordinates.shape)}"
             )
 
+    @untraced
     def _insert(self, coordinates: Tensor, name: Name) -> tuple[Name, Merge | None]:
         """Keeps a copy of the distinct rows. There is a merge only if some row repeats."""
         self._require_columns("coordinates", coordinates)
@@ -86,6 +88,7 @@ class SiteStore:
         self._uncounted.append(sites.coords)
         return self._add(sites, name), merge
 
+    @untraced
     def _insert_field(self, coordinates: Tensor, name: Name) -> Name:
         self._require_columns("coordinates", coordinates)
         name = self._fresh(*name) if name in self._fields else name
@@ -94,12 +97,14 @@ class SiteStore:
         self._uncounted.append(self._fields[name])
         return name
 
+    @untraced
     def _strided(self, name: Name, stride: Stride, string_id: str = "") -> Name:
         out = times(name[0], stride), string_id or name[1]
         if out not in self._sites:
             self._sites[out] = Sites.among(floor_to(self._at(name).coords, out[0]))
         return out
 
+    @untraced
     def _quantized(self, field: Name, stride: Stride) -> Name:
         """The sites that hold a field's points."""
         if (field, stride) not in self._voxels:
@@ -109,6 +114,7 @@ class SiteStore:
             self._cells[field, True, name] = Segments(sites.find(corners), len(sites))
         return self._voxels[field, stride]
 
+    @untraced
     def _origin(self) -> Name:
         """A site for each batch item that this manager was given, in ascending order."""
         if self._uncounted:
@@ -123,6 +129,7 @@ class SiteStore:
             raise ValueError("this manager holds no coordinates")
         return self._origin_name
 
+    @untraced
     def _grouped(self, name: Name, field: bool, coarse: Name) -> Segments:
         """Rows by the site of `coarse` whose cell they lie in. Other rows have the id -1."""
         found = self._cells.get((name, field, coarse))
@@ -145,6 +152,7 @@ class SiteStore:
         sites = self._at(name).reached(window.region, step, None if transposed else stride)
         return self._add(sites, (stride, ""))
 
+    @untraced
     def _map(self, name: Name, out: Name, window: Window, transposed: bool) -> KernelMap:
         """A transposed layer shares the map of the layer that it undoes."""
         if len(window.stride) != self.D:
@@ -157,6 +165,7 @@ class SiteStore:
             self._maps[fine, coarse, window.region, step] = found
         return found.transposed() if transposed else found
 
+    @untraced
     def _route(
         self, key: CoordinateMapKey, window: Window, transposed: bool, out: Name | None = None
     ) -> Route:

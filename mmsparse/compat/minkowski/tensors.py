@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ops.interpolate import weighted_gather, weighted_scatter
 from ...ops.segment import Segments, segment_broadcast, segment_reduce
 from ...ops.sites import select_rows
+from ...ops.tracing import untraced
 from ...sparse.kernel_spec import PerAxis
 from .dense import densify
 from .enums import SparseTensorQuantizationMode as Quantization
@@ -46,6 +47,7 @@ class SparseTensor(Rows):
 
     _merge: Merge | None = None
 
+    @untraced
     def __init__(
         self,
         features: Tensor,  # (N, C)
@@ -158,6 +160,7 @@ class TensorField(Rows):
     _is_field = True
     quantization_mode = Quantization.UNWEIGHTED_AVERAGE
 
+    @untraced
     def __init__(
         self,
         features: Tensor,  # (N, C)

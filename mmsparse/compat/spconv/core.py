@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops.kernel_map import KernelMap
-from ...ops.library import tracing
+from ...ops.tracing import tracing
 from ...sparse import CoordSet, KernelSpec, SparseTensor
 from .pairs import pair_tensors
 

@@ -7,7 +7,7 @@ import torch
 
 from ...nn.layer import KernelLayer
 from ...ops.kernel_map import KernelMap
-from ...ops.library import tracing
+from ...ops.tracing import tracing
 from ...sparse import CoordSet, KernelSpec, SparseTensor
 from ...sparse.coord_set import require_same_sites
 from ...sparse.kernel_spec import PerAxis, per_axis

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import nn as sparse_nn
-from ...ops.library import tracing
+from ...ops.tracing import tracing
 from ...sparse import SparseTensor
 from .core import SparseConvTensor
 
@@ -48,7 +48,11 @@ class SparseSequential(sparse_nn.SparseSequential, SparseModule):
         self.add_module(name, module)
 
     def _on_features(self, module: nn.Module, x: SparseTensor) -> SparseTensor:
-        if tracing() or len(x.sites) or any(isinstance(part, _RUN_ON_NO_ROWS) for part in module.modules()):
+        if (
+            tracing()
+            or len(x.sites)
+            or any(isinstance(part, _RUN_ON_NO_ROWS) for part in module.modules())
+        ):
             return x.replace_features(module(x.features))
         return x
 
