@@ -108,5 +108,5 @@ class PAConvNet(nn.Module):
     def penalties(self) -> dict[str, Tensor]:
         if not self.similarity_weight:
             return {}
-        layers = [layer for level in self.encoder for layer in level.children()]
+        layers = [layer for layer in self.encoder.modules() if isinstance(layer, PAConv)]
         return {"similarity": self.similarity_weight * kernel_similarity(layers)}

@@ -1,6 +1,5 @@
 """Position-adaptive convolution."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -84,19 +83,23 @@ class PAConv(nn.Module):
         near = points.neighbors(self.neighbors, self.stride)
         scores = self._scores(near, points.sample(self.stride).xyz)
         u, v = self.bank.flatten(0, 1).unbind(1)
-        of_point, precision = u + v, contextlib.ExitStack()
-        with precision:
-            if self.use_xyz:
-                # Offsets arise as differences of transformed positions, which 16 bits would lose.
-                precision.enter_context(torch.autocast(features.device.type, enabled=False))
+        if self.use_xyz:
+            # Offsets arise as differences of transformed positions, which 16 bits would lose.
+            with torch.autocast(features.device.type, enabled=False):
                 features = torch.cat([points.xyz.to(u.dtype), features.to(u.dtype)], 1)
-                u = torch.cat([of_point[:, :3], u[:, 3:]], 1)
-            shape = 1, len(points), *self.bank.shape[:2]
-            transformed = [F.linear(features, weight).view(shape) for weight in (of_point, u)]
-            scores = scores.to(transformed[0].dtype)
-            edges = ops.assign_score_withk(scores[None], *transformed, near.rows[None])
+                of_centre = torch.cat([u[:, :3] + v[:, :3], u[:, 3:]], 1)
+                edges = self._mix(features, u + v, of_centre, scores, near.rows)
+        else:
+            edges = self._mix(features, u + v, u, scores, near.rows)
         edges = normalize(edges.flatten(2).squeeze(0).T, self.norm)
         return edges.unflatten(0, near.rows.shape).max(1).values
+
+    def _mix(
+        self, features: Tensor, of_point: Tensor, of_centre: Tensor, scores: Tensor, rows: Tensor
+    ) -> Tensor:  # -> (1, out_channels, P, K)
+        shape = 1, len(features), *self.bank.shape[:2]
+        point, centre = (F.linear(features, weight).view(shape) for weight in (of_point, of_centre))
+        return ops.assign_score_withk(scores[None].to(point.dtype), point, centre, rows[None])
 
     def _scores(self, near: Neighbors, centres: Tensor) -> Tensor:  # -> (P, K, num_kernels)
         offsets = near.offsets

@@ -45,7 +45,7 @@ class RandomBlock(Transform):
             low = np.maximum(np.minimum(middle - self.size / 2, highest - self.size), lowest)
             high = np.maximum(low + self.size, middle)
             inside = _inside(xy, low, high)
-            if (count := np.count_nonzero(labelled & inside)) > most:
+            if (count := int((labelled & inside).sum())) > most:
                 most, rows, corners = count, np.flatnonzero(inside), (low, high)
             if most >= self.min_points:
                 break
