@@ -16,6 +16,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--data-root", help="the dataset's folder")
     parser.add_argument("--work-dir", type=Path, help="also write metrics.json here")
     args = parser.parse_intermixed_args(argv)
+    if not args.config and args.checkpoint.endswith((".py", ".json", ".yaml", ".yml")):
+        raise ValueError(f"{args.checkpoint} is a config: name the checkpoint after it")
 
     from mmsparse.engine import evaluate_checkpoint, load_checkpoint, load_config
     from mmsparse.engine.config import load_stored_config

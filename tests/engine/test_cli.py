@@ -79,6 +79,7 @@ def test_max_steps_and_resume(tmp_path, monkeypatch):
         (cli.run_train, [DEMO, "--cfg-options", "device=cuda:99"], "this machine has cpu"),
         (cli.run_train, [DEMO, "--cfg-options", "optimizer.clip_norm=-1"], "optimizer: clip_norm"),
         (cli.run_train, [DEMO, "--cfg-options", "model.neck=None"], "model: neck"),
+        (cli.run_test, [DEMO], "name the checkpoint after it"),
         (cli.run_test, [DEMO, "absent.pth"], "absent.pth: no such checkpoint file"),
         (cli.run_test, ["absent.pth", DEMO], "absent.pth: no such config file"),
     ],
