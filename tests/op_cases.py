@@ -135,6 +135,11 @@ case(
     lambda m: (m.learnt(9, 4), m.index(4, 7, 3), m.ints(4, 5), m.ints(2, 5)),
     "grouping_operation, stacked",
 )
+case(
+    ops.QueryAndGroup(1.0, 4, normalize_xyz=True),
+    lambda m: (m.learnt(2, 43, 3), m.learnt(2, 9, 3), m.learnt(2, 4, 43)),
+    "QueryAndGroup",
+)
 case(ops.gather_points, lambda m: (m.learnt(2, 4, 9), m.index(9, 2, 5)))
 case(ops.three_interpolate, lambda m: (m.learnt(2, 4, 9), m.index(9, 2, 5, 3), m.data(2, 5, 3)))
 case(ops.gather_rows, lambda m: (m.learnt(9, 4), m.index(9, 5, 3)))
@@ -147,7 +152,9 @@ case(
     ops.pair_attention,
     lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 3)),
 )
-case(attention.pair_dot, lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 2)))
+case(
+    attention.pair_dot, lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 2))
+)
 case(attention.pair_sum, lambda m: (m.learnt(37, 2), m.learnt(11, 2, 4), m.pairs(), *tables(m, 1)))
 case(
     windows,

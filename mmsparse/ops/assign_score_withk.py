@@ -7,7 +7,9 @@ from torch import Tensor
 
 from .autograd import first_order
 from .ext_loader import load_ext
+from .library import operator
 from .operands import as_type, empty_gradients, floats, in_one_type, int32s
+from .tracing import tracing
 
 ext_module = load_ext("_ext", ["assign_score_withk_forward", "assign_score_withk_backward"])
 
@@ -46,6 +48,17 @@ class AssignScoreWithK(torch.autograd.Function):
         return *grads, None, None
 
 
+def _mixed_shape(scores: Tensor, point_features: Tensor, **_: Any) -> Tensor:
+    return scores.new_empty(scores.shape[0], point_features.shape[3], *scores.shape[1:3])
+
+
+@operator(_mixed_shape, ("scores", "point_features", "center_features"), name="assign_score_withk")
+def _mix(
+    scores: Tensor, point_features: Tensor, center_features: Tensor, knn_idx: Tensor, aggregate: str
+) -> Tensor:
+    return AssignScoreWithK.apply(scores, point_features, center_features, knn_idx, aggregate)
+
+
 def assign_score_withk(
     scores: Tensor,  # (B, P, K, M)
     point_features: Tensor,  # (B, N, M, O)
@@ -57,4 +70,8 @@ def assign_score_withk(
 
     A neighbour j outside [0, N) gives 0.
     """
-    return AssignScoreWithK.apply(scores, point_features, center_features, knn_idx, aggregate)
+    if not tracing():
+        return AssignScoreWithK.apply(scores, point_features, center_features, knn_idx, aggregate)
+    # A compiled graph runs without autocast, so its casts must be traced.
+    inputs, dtype = in_one_type(scores, point_features, center_features, autocast=True)
+    return as_type(_mix(*inputs, knn_idx, aggregate), dtype)

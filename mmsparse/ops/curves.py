@@ -5,10 +5,12 @@ from torch import Tensor
 
 from .arguments import integers
 from .ext_loader import ext
+from .library import operator
 
 ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
 
 
+@operator(lambda coords, **_: coords.new_empty(coords.shape[0], dtype=torch.int64))
 def serialize(coords: Tensor, order: str = "z", depth: int = 16) -> Tensor:
     """(N,) int64: the place of each of `coords` (N, 3) on a curve through a cube of side 2^depth.
 

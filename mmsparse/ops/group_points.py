@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import reals
+from .arguments import packed, reals
 from .autograd import first_order
 from .ext_loader import ext
+from .library import operator
 from .operands import as_type, floats, in_one_type, int32s
 from .precision import accumulator
 
@@ -20,8 +21,7 @@ def gather_columns(
     index_counts: Tensor | None = None,
 ) -> Tensor:
     """See grouping.h."""
-    sizes = indices.shape[1:] if weight is None else indices.shape[1:2]
-    out = features.new_empty(indices.shape[0], features.shape[1], *sizes)
+    out = _columns(features, indices, weight)
     ext.gather_columns(features, indices, weight, feature_counts, index_counts, out)
     return out
 
@@ -53,7 +53,20 @@ class _GatherColumns(torch.autograd.Function):
         return scatter_columns(grad, ctx.shape, *tables), *(None for _ in tables)
 
 
-def _gather(features: Tensor, *tables: Any) -> Tensor:
+def _columns(features: Tensor, indices: Tensor, weight: Tensor | None, **_: Any) -> Tensor:
+    sizes = indices.shape[1:] if weight is None else indices.shape[1:2]
+    return features.new_empty(indices.shape[0], features.shape[1], *sizes)
+
+
+@operator(_columns, ("features",), name="gather_columns")
+def _gather(
+    features: Tensor,
+    indices: Tensor,
+    weight: Tensor | None = None,
+    feature_counts: Tensor | None = None,
+    index_counts: Tensor | None = None,
+) -> Tensor:
+    tables = indices.contiguous(), packed(weight), packed(feature_counts), packed(index_counts)
     (features,), dtype = in_one_type(features)
     tracked = features.requires_grad and torch.is_grad_enabled()
     return as_type((_GatherColumns.apply if tracked else gather_columns)(features, *tables), dtype)
@@ -73,7 +86,9 @@ def grouping_operation(
         raise ValueError("the stacked form needs both features_batch_cnt and indices_batch_cnt")
     device = floats("features", features, ("N", "C")).device
     feature_counts = int32s("features_batch_cnt", features_batch_cnt, ("B",)).to(device)
-    index_counts = int32s("indices_batch_cnt", indices_batch_cnt, (len(feature_counts),)).to(device)
+    index_counts = int32s("indices_batch_cnt", indices_batch_cnt, (feature_counts.shape[0],)).to(
+        device
+    )
     indices = int32s("indices", indices, ("P", "K"))
     return _gather(features, indices, None, feature_counts, index_counts)
 

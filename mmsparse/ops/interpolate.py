@@ -9,8 +9,23 @@ from torch import Tensor
 from .arguments import integers, reals
 from .autograd import first_order
 from .ext_loader import ext
+from .library import operator
 from .precision import accumulator, needs_widening
 from .segment import Segments, check_rows
+
+
+def _corner_shapes(points: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    weights = points.new_empty(points.shape[0], 2 ** int(points.shape[1] - 1))
+    return torch.empty_like(weights, dtype=torch.int32), weights
+
+
+@operator(_corner_shapes, name="corner_table")
+def _corners(
+    points: Tensor, coords: Tensor, index: Tensor, steps: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    rows, weights = _corner_shapes(points)
+    ext.corner_table(points.contiguous(), coords.contiguous(), index, steps, rows, weights)
+    return rows, weights
 
 
 def corner_table(
@@ -29,10 +44,7 @@ def corner_table(
     steps = tuple(step) if isinstance(step, Sequence) else (step,) * axes
     if len(steps) != axes or not 1 <= axes <= 7:
         raise ValueError(f"step needs a value for each of 1 to 7 axes, got {step} for {axes}")
-    weights = points.new_empty(points.shape[0], 1 << axes)
-    rows = torch.empty_like(weights, dtype=torch.int32)
-    ext.corner_table(points, coords, index, steps, rows, weights)
-    return rows, weights
+    return _corners(points, coords, index, steps)
 
 
 def _gather(features: Tensor, segments: Segments, weights: Tensor) -> Tensor:
@@ -69,6 +81,9 @@ def _weighted(x: Tensor, rows: Tensor, weights: Tensor, count: int, scatter: boo
     return _Weighted.apply(x, Segments(rows.view(-1), count), weights, scatter)
 
 
+@operator(
+    lambda features, rows, **_: features.new_empty(rows.shape[0], features.shape[1]), ("features",)
+)
 def weighted_gather(
     features: Tensor,  # (N, C)
     rows: Tensor,  # (Q, K), where -1 adds nothing
@@ -78,6 +93,7 @@ def weighted_gather(
     return _weighted(check_rows("features", features), rows, weights, features.shape[0], False)
 
 
+@operator(lambda values, num_rows, **_: values.new_empty(num_rows, values.shape[1]), ("values",))
 def weighted_scatter(
     values: Tensor,  # (Q, C)
     rows: Tensor,  # (Q, K), where -1 adds nothing

@@ -29,7 +29,7 @@ def in_one_type(*tensors: Tensor, autocast: bool = False) -> tuple[list[Tensor],
 
     Types are promoted as in torch. Under autocast, products run in its type and copies do not.
     """
-    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
     if autocast and dtype is not torch.float64:
         dtype = autocast_dtype(tensors[0]) or dtype
     working = torch.float32 if dtype in SIXTEEN_BIT and not tensors[0].is_cuda else dtype

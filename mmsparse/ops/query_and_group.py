@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .autograd import first_order
 from .group_points import gather_columns, grouping_operation, scatter_columns
+from .library import operator
 from .operands import as_type, floats, in_one_type
 from .search import ball_query, knn
 
@@ -35,6 +36,15 @@ class _GroupAround(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_centres = grad[:, :3].sum(3).div_(-ctx.unit).transpose(1, 2)
         return grad_points, grad_centres, None, None
+
+
+@operator(
+    lambda joined, idx, **_: joined.new_empty(*joined.shape[:2], *idx.shape[1:]),
+    ("joined", "centres"),
+    name="group_around",
+)
+def _group_around(joined: Tensor, centres: Tensor, idx: Tensor, unit: float) -> Tensor:
+    return _GroupAround.apply(joined.contiguous(), centres.contiguous(), idx.contiguous(), unit)
 
 
 def _redraw(idx: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +118,7 @@ class QueryAndGroup(nn.Module):
             joined = xyz if features is None else torch.cat((xyz, features), 1)
             inputs, dtype = in_one_type(joined, center_xyz)
             unit = self.max_radius if self.normalize_xyz else 1
-            results = [as_type(_GroupAround.apply(*inputs, idx, unit), dtype)]
+            results = [as_type(_group_around(*inputs, idx, unit), dtype)]
         if self.return_grouped_xyz:
             results.append(grouping_operation(xyz, idx))
         if self.return_unique_cnt:

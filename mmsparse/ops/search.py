@@ -6,20 +6,23 @@ nobody's neighbour, and is sampled only as the first row of its cloud.
 """
 
 import math
-import operator
+from operator import index
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .arguments import integers, reals
 from .ext_loader import ext
+from .library import operator
+from .tracing import unknown_size
 
 _MAX_COUNT = 1_000_000_000
 
 
 def _count(name: str, value: int) -> int:
     try:
-        count = operator.index(value)
+        count = index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, got {value!r}") from None
     if not 0 <= count <= _MAX_COUNT:
@@ -37,6 +40,20 @@ def _as_given(distances: Tensor, xyz: Tensor, queries: Tensor) -> Tensor:
     return distances.to(torch.promote_types(xyz.dtype, queries.dtype))
 
 
+def _indices(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.int32)
+
+
+def _distances(xyz: Tensor, queries: Tensor, *shape: int) -> Tensor:
+    return xyz.new_empty(shape, dtype=torch.promote_types(xyz.dtype, queries.dtype))
+
+
+def _knn_shape(k: int, xyz: Tensor, center_xyz: Tensor | None, transposed: bool) -> Tensor:
+    centres = xyz if center_xyz is None else center_xyz
+    return _indices(xyz, xyz.shape[0], k, centres.shape[1 + transposed])
+
+
+@operator(_knn_shape)
 def knn(
     k: int,
     xyz: Tensor,  # (B, N, 3)
@@ -58,6 +75,12 @@ def knn(
     return indices.transpose(1, 2).contiguous()
 
 
+@operator(
+    lambda target, source: (
+        _distances(source, target, *target.shape),
+        _indices(target, *target.shape),
+    )
+)
 def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """For `target` (B, N, 3), the distances and int32 indices (B, N, 3) of the three closest points
     of `source` (B, M, 3). Spare slots hold infinity and 0.
@@ -70,6 +93,12 @@ def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     return _as_given(distances, source, target), indices
 
 
+def _packed_shapes(k: int, xyz: Tensor, queries: Tensor | None, **_: Any) -> tuple[Tensor, Tensor]:
+    queries = xyz if queries is None else queries
+    return _indices(xyz, queries.shape[0], k), _distances(xyz, queries, queries.shape[0], k)
+
+
+@operator(_packed_shapes)
 def packed_knn(
     k: int,
     xyz: Tensor,  # (N, 3)
@@ -77,7 +106,7 @@ def packed_knn(
     queries: Tensor | None = None,  # (M, 3); by default `xyz`
     query_offset: Tensor | None = None,  # (B,); by default `offset`
     *,
-    spare_distance: float = math.inf,
+    spare_distance: float | None = None,  # by default, infinity
 ) -> tuple[Tensor, Tensor]:
     """The int32 rows and distances (M, k) of the closest points in each query's own cloud.
 
@@ -94,10 +123,14 @@ def packed_knn(
         raise ValueError(f"{len(centres)} queries among {len(points)} points need a query_offset")
     shape = (centres.shape[0], _count("k", k))
     indices, distances = points.new_empty(shape, dtype=torch.int32), points.new_empty(shape)
-    ext.nearest_neighbours(points, ends, centres, query_ends, spare_distance, indices, distances)
+    spare = math.inf if spare_distance is None else spare_distance
+    ext.nearest_neighbours(points, ends, centres, query_ends, spare, indices, distances)
     return indices, _as_given(distances, xyz, xyz if queries is None else queries)
 
 
+@operator(
+    lambda sample_num, center_xyz, **_: _indices(center_xyz, *center_xyz.shape[:-1], sample_num)
+)
 def ball_query(
     min_radius: float,
     max_radius: float,
@@ -130,6 +163,7 @@ def ball_query(
     return indices
 
 
+@operator(lambda points_xyz, num_points: _indices(points_xyz, points_xyz.shape[0], num_points))
 def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
     """(B, num_points) int32 picks from (B, N, 3): index 0, then always the point furthest from its
     closest earlier pick. Once every position is taken, index 0 repeats.
@@ -140,6 +174,7 @@ def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
     return indices
 
 
+@operator(lambda xyz, total, **_: _indices(xyz, unknown_size(xyz) if total is None else total))
 def packed_furthest_point_sample(
     xyz: Tensor,  # (N, 3)
     offset: Tensor,  # (B,)

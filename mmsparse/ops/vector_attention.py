@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .autograd import first_order
 from .ext_loader import ext
+from .library import operator
 from .operands import as_type, empty_gradients, floats, in_one_type, int32s
 from .precision import accumulator
 
@@ -35,6 +36,7 @@ class _NeighbourRows(torch.autograd.Function):
         return grad_own, sums.neg_() if ctx.subtracts else sums, None
 
 
+@operator(lambda input, idx: input.new_empty(*idx.shape, input.shape[1]), ("input",))
 def gather_rows(
     input: Tensor,  # (n, c)
     idx: Tensor,  # (m, K)
@@ -46,6 +48,9 @@ def gather_rows(
     return as_type(gather(None, source, int32s("idx", idx, ("m", "K"))), dtype)
 
 
+@operator(
+    lambda a, b, idx: a.new_empty(*idx.shape, a.shape[1], dtype=torch.result_type(a, b)), ("a", "b")
+)
 def vector_subtract(
     a: Tensor,  # (m, c)
     b: Tensor,  # (n, c)
@@ -80,6 +85,17 @@ class _Aggregate(torch.autograd.Function):
         return *grads, None, None
 
 
+@operator(
+    lambda value, idx, **_: value.new_empty(idx.shape[0], value.shape[1]),
+    ("value", "position", "weight"),
+    name="vector_aggregate",
+)
+def _aggregate(
+    value: Tensor, position: Tensor, weight: Tensor, idx: Tensor, softmax: bool
+) -> Tensor:
+    return _Aggregate.apply(*(x.contiguous() for x in (value, position, weight, idx)), softmax)
+
+
 def vector_aggregate(
     value: Tensor,  # (n, c)
     position: Tensor,  # (m, K, c)
@@ -93,4 +109,4 @@ def vector_aggregate(
     floats("position", position, (*idx.shape, channels))
     floats("weight", weight, (*idx.shape, "g"))
     inputs, dtype = in_one_type(value, position, weight, autocast=True)
-    return as_type(_Aggregate.apply(*inputs, idx, softmax), dtype)
+    return as_type(_aggregate(*inputs, idx, softmax), dtype)
