@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention import check_floats, pair_attention
+from ..ops.attention import pair_attention
+from ..ops.operands import floats
 from ..ops.pairs import PairList
 from ..ops.stratified import table_length
 from ..utils.checks import check_count
@@ -56,7 +57,7 @@ class StratifiedAttention(nn.Module):
             raise ValueError(
                 f"the pairs have a window_size and quant_size of {pairs._sizes}, the layer {sizes}"
             )
-        check_floats("features", features, (pairs.num_queries, self.channels))
+        floats("features", features, (pairs.num_queries, self.channels))
         q, k, v = self.qkv(features).unflatten(1, (3, self.num_heads, -1)).unbind(1)
         out = pair_attention(q, k, v, pairs, self.table_q, self.table_k, self.table_v, self.scale)
         return self.proj(out.flatten(1))

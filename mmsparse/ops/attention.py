@@ -4,7 +4,6 @@ Features are (rows, heads, channels). A position table is (L, heads, channels, 3
 is, for a pair, the sum over the three axes of the table's entry at the pair's `rel_idx`.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,43 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Shape, _check_shape
+from .arguments import Shape
 from .autograd import first_order
 from .ext_loader import ext
+from .operands import as_type, floats, in_one_type
 from .pairs import PairList, Walk
-from .precision import accumulator, needs_widening
+from .precision import accumulator
 
 Tables = Sequence[Tensor | None]
 
 
-def check_floats(name: str, tensor: Tensor, shape: Shape) -> Tensor:
-    _check_shape(name, tensor, (shape,))
-    if not tensor.is_floating_point():
-        raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
-    return tensor
-
-
 def _prepare(
-    pairs: PairList, inputs: Sequence[Tensor | None], tables: dict[str, Tensor | None]
-) -> tuple[torch.dtype, list[Tensor | None]]:
+    pairs: PairList, given: Sequence[Tensor], **tables: Tensor | None
+) -> tuple[torch.dtype, list[Tensor], Tables]:
     """The result's type, and the inputs and tables as kernels take them. Features come first."""
-    given = [tensor for tensor in inputs if tensor is not None]
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in given))
-    shape: Shape = ("L", *given[0].shape[1:], 3)
+    inputs, dtype = in_one_type(*given)
+    shape: Shape = ("L", *inputs[0].shape[1:], 3)
     for name, table in tables.items():
         if table is not None:
-            shape = tuple(check_floats(name, table, shape).shape)
+            shape = tuple(floats(name, table, shape).shape)
             if pairs.rel_idx is None:
                 raise ValueError(f"{name} needs pairs that have a rel_idx")
-
-    def cast(tensor: Tensor | None, to: torch.dtype) -> Tensor | None:
-        if tensor is None:
-            return None
-        return (tensor if tensor.dtype is to else tensor.to(to)).contiguous()
-
-    wide = accumulator(dtype)
-    working = wide if needs_widening(given[0]) else dtype
-    return dtype, [cast(x, working) for x in inputs] + [cast(x, wide) for x in tables.values()]
+            tables[name] = as_type(table, accumulator(dtype)).contiguous()
+    return dtype, inputs, list(tables.values())
 
 
 def _buffer(like: Tensor | None, wanted: bool) -> Tensor | None:
@@ -120,15 +105,16 @@ def pair_attention(
     """
     if not isinstance(pairs, PairList):
         raise TypeError(f"pairs must be a PairList, got {type(pairs).__name__}")
-    _, heads, channels = check_floats("q", q, (pairs.num_queries, "h", "d")).shape
-    check_floats("k", k, (pairs.num_keys, heads, channels))
-    check_floats("v", v, (pairs.num_keys, heads, channels))
+    _, heads, channels = floats("q", q, (pairs.num_queries, "h", "d")).shape
+    floats("k", k, (pairs.num_keys, heads, channels))
+    floats("v", v, (pairs.num_keys, heads, channels))
     scale = max(channels, 1) ** -0.5 if scale is None else float(scale)
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
-    tables = {"table_q": table_q, "table_k": table_k, "table_v": table_v}
-    dtype, inputs = _prepare(pairs, (q, k, v), tables)
-    return _Attention.apply(pairs, scale, *inputs).to(dtype)
+    dtype, qkv, tables = _prepare(
+        pairs, (q, k, v), table_q=table_q, table_k=table_k, table_v=table_v
+    )
+    return as_type(_Attention.apply(pairs, scale, *qkv, *tables), dtype)
 
 
 def _dot(walk: Walk, q: Tensor, k: Tensor | None, tables: Tables, product: bool) -> Tensor:
@@ -188,11 +174,12 @@ def pair_dot(
     product: bool = True,
 ) -> Tensor:
     """(M, h): `<q, R(table_q)> + <k, R(table_k)>`, plus `<q, k>` if `product`."""
-    check_floats("q", q, (pairs.num_queries, "h", "d"))
+    ends = [floats("q", q, (pairs.num_queries, "h", "d"))]
     if k is not None:
-        check_floats("k", k, (pairs.num_keys, *q.shape[1:]))
-    dtype, inputs = _prepare(pairs, (q, k), {"table_q": table_q, "table_k": table_k})
-    return _Dot.apply(pairs, product, *inputs).to(dtype)
+        ends.append(floats("k", k, (pairs.num_keys, *q.shape[1:])))
+    dtype, ends, tables = _prepare(pairs, ends, table_q=table_q, table_k=table_k)
+    k = None if k is None else ends[1]
+    return as_type(_Dot.apply(pairs, product, ends[0], k, *tables), dtype)
 
 
 class _Sum(torch.autograd.Function):
@@ -225,7 +212,7 @@ def pair_sum(
     table: Tensor | None = None,
 ) -> Tensor:
     """(num_queries, h, d): for each query, the sum of `weights * (v + R(table))`."""
-    check_floats("v", v, (pairs.num_keys, "h", "d"))
-    check_floats("attn", weights, (len(pairs), v.shape[1]))
-    dtype, inputs = _prepare(pairs, (v, weights), {"table": table})
-    return _Sum.apply(pairs, *inputs).to(dtype)
+    floats("v", v, (pairs.num_keys, "h", "d"))
+    floats("attn", weights, (len(pairs), v.shape[1]))
+    dtype, inputs, tables = _prepare(pairs, (v, weights), table=table)
+    return as_type(_Sum.apply(pairs, *inputs, *tables), dtype)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arguments import Shape, integers
+from .operands import int32s
 from .segment import Segments
 
 MAX_PAIRS = 2**30 - 1
-_INT32_MAX = 2**31 - 1
 
 
 class Walk(NamedTuple):
@@ -21,12 +20,6 @@ class Walk(NamedTuple):
     partners: Tensor
     rel_idx: Tensor | None
     num_partners: int
-
-
-def indices(name: str, tensor: Tensor, shape: Shape) -> Tensor:
-    """`tensor` as contiguous int32. What is out of range stays so."""
-    tensor = integers(name, tensor, shape)
-    return tensor if tensor.dtype is torch.int32 else tensor.clamp(-1, _INT32_MAX).int()
 
 
 def _rows(name: str, count: int) -> int:
@@ -52,7 +45,7 @@ class PairList:
         rel_idx: Tensor | None = None,
     ) -> None:
         self._hold(keys, num_queries, num_keys, rel_idx)
-        self._queries: Tensor | None = indices("queries", queries, (len(self),))
+        self._queries: Tensor | None = int32s("queries", queries, (len(self),))
 
     @classmethod
     def from_offsets(
@@ -63,7 +56,7 @@ class PairList:
         rel_idx: Tensor | None = None,
     ) -> "PairList":
         """Pairs that are sorted by query: `i` owns those from `offsets[i]` to `offsets[i + 1]`."""
-        offsets = indices("offsets", offsets, ("N + 1",))
+        offsets = int32s("offsets", offsets, ("N + 1",))
         if not offsets.shape[0]:
             raise ValueError("offsets needs one entry more than there are queries, got none")
         pairs = cls.__new__(cls)
@@ -75,8 +68,8 @@ class PairList:
     def _hold(
         self, keys: Tensor, num_queries: int, num_keys: int | None, rel_idx: Tensor | None
     ) -> None:
-        self.keys = indices("keys", keys, ("M",))
-        self.rel_idx = None if rel_idx is None else indices("rel_idx", rel_idx, (len(self), 3))
+        self.keys = int32s("keys", keys, ("M",))
+        self.rel_idx = None if rel_idx is None else int32s("rel_idx", rel_idx, (len(self), 3))
         self.num_queries = _rows("num_queries", num_queries)
         self.num_keys = self.num_queries if num_keys is None else _rows("num_keys", num_keys)
         self._by_query: Walk | None = None

@@ -10,7 +10,8 @@ from torch import Tensor
 from .arguments import reals
 from .coords import build_index, identity_rule, neighbor_table
 from .ext_loader import ext
-from .pairs import MAX_PAIRS, PairList, indices
+from .operands import int32s
+from .pairs import MAX_PAIRS, PairList
 from .segment import Segments
 
 _MAX_BINS = 2**20
@@ -58,7 +59,7 @@ def stratified_pairs(
     """
     length = table_length(window_size, quant_size)
     xyz = reals("xyz", xyz, ("N", 3))
-    ends, rows = indices("offset", offset, ("B",)), indices("sampled", sampled, ("S",))
+    ends, rows = int32s("offset", offset, ("B",)), int32s("sampled", sampled, ("S",))
     count = xyz.shape[0]
 
     # The offsets of the queries' pairs, then a flag for faulty input: one read serves both.

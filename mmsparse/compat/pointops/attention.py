@@ -8,33 +8,13 @@ import torch
 from torch import Tensor
 
 from ...ops.arguments import integers
-from ...ops.attention import check_floats, pair_dot, pair_sum
+from ...ops.attention import pair_dot, pair_sum
+from ...ops.operands import floats
 from ...ops.pairs import PairList
-
-__all__ = [
-    "AttentionStep1",
-    "AttentionStep1_v2",
-    "AttentionStep2",
-    "AttentionStep2WithRelPosValue",
-    "AttentionStep2WithRelPosValue_v2",
-    "AttentionStep2_v2",
-    "DotProdWithIdx",
-    "DotProdWithIdx_v2",
-    "DotProdWithIdx_v3",
-    "attention_step1",
-    "attention_step1_v2",
-    "attention_step2",
-    "attention_step2_v2",
-    "attention_step2_with_rel_pos_value",
-    "attention_step2_with_rel_pos_value_v2",
-    "dot_prod_with_idx",
-    "dot_prod_with_idx_v2",
-    "dot_prod_with_idx_v3",
-]
 
 
 def _rows(name: str, features: Tensor) -> int:
-    return check_floats(name, features, ("N", "h", "d")).shape[0]
+    return floats(name, features, ("N", "h", "d")).shape[0]
 
 
 def _from_offsets(

@@ -5,36 +5,34 @@
 #include <limits>
 
 #include "attention/attention.h"
-#include "common/simd.h"
+#include "common/exponential.h"
 
 namespace mmsparse::MMS_ISA {
 namespace {
 
 constexpr int kChunk = 128;
 
-void exponentiate(double* values, int count, double shift) {
-  for (int i = 0; i < count; ++i) values[i] = std::exp(values[i] - shift);
-}
-
-// exp(x) = 2^n exp(x - n ln 2), and seven terms of the series give the latter to an ulp or two.
 // Runs on to the end of the last vector.
-void exponentiate(float* values, int count, float shift) {
-  using Lanes = Simd<float>;
-  typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
-  constexpr float kRounder = 12582912.f + 127;  // leaves n's biased exponent in the low bits
-  const Lanes::Vector zero = {};
-  for (int i = 0; i < count; i += Lanes::kLanes) {
-    const Lanes::Vector given = Lanes::load(values + i) - shift;
-    Lanes::Vector x = given > 88.f ? zero + 88.f : given;
-    x = given < -80.f ? zero : x;
-    const Lanes::Vector rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-    x = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Lanes::Vector series = zero + 1.f / 720;
-    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * x + term;
-    Lanes::store(values + i, given < -80.f ? zero : series * Lanes::Vector(Bits(rounded) << 23));
-  }
+template <class T>
+__attribute__((noinline)) void exponentiate(T* values, int count, T shift) {
+  for (int i = 0; i < count; i += Simd<T>::kLanes)
+    Simd<T>::store(values + i, exponential(Simd<T>::load(values + i) - shift));
 }
 
+struct Chunk {
+  int channels, count;
+  int64_t pitch;                 // between rows
+  PairWalk::Pair pairs[kChunk];  // with bins multiplied by the channels
+};
+
+// One head of some features, with the table that goes with it. Either may be absent.
+template <class T>
+struct Side {
+  const T *features, *table;
+  T scale = 1;
+};
+
+// The arithmetic on a chunk, where kLanes divides the channels.
 template <class T, int kLanes>
 struct Lanes {
   typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));
@@ -48,38 +46,6 @@ struct Lanes {
       return Lanes<T, kLanes / 2>::total(halves[0] + halves[1]);
     }
   }
-};
-
-// kLanes divides the channels.
-template <class T, int kLanes>
-class Walker {
- public:
-  Walker(const PairJob& job, int part)
-      : job_(job), part_(part), channels_(job.channels), pitch_(job.heads * job.channels) {}
-
-  void walk(int row) {
-    row_ = row;
-    begin_row();
-    const int end = job_.walk.start_of(row + 1);
-    for (int position = job_.walk.start_of(row); position < end;) {
-      for (count_ = 0; count_ < kChunk && position < end; ++position) {
-        PairWalk::Pair& pair = pairs_[count_] = job_.walk.at(position);
-        for (int& bin : pair.bins) bin *= channels_;
-        if (pair.partner >= 0) prefetch(pair.partner), ++count_;
-      }
-      for (head_ = 0; count_ && head_ < job_.heads; ++head_) visit_chunk();
-    }
-  }
-
- private:
-  typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));
-
-  // One head of some features, with the table that goes with it. Either may be absent.
-  struct Side {
-    const T *features, *table;
-    T scale = 1;
-  };
-
   static MMS_INLINE Vector load(const T* from) {
     Vector vector;
     std::memcpy(&vector, from, sizeof vector);
@@ -93,6 +59,91 @@ class Walker {
     return load(table + pair.bins[0]) + load(table + pair.bins[1]) + load(table + pair.bins[2]);
   }
 
+  // out = <x, y> + <x, R(x's table)> + <y, R(y's table)>, for the row's x and each partner's y.
+  static void dot(const Chunk& chunk, Side<T> x, Side<T> y, bool product, T* __restrict out) {
+    for (int i = 0; i < chunk.count; ++i) {
+      const PairWalk::Pair& pair = chunk.pairs[i];
+      Vector sum = {};
+      for (int c = 0; c < chunk.channels; c += kLanes) {
+        Vector partner = {}, factor = {};
+        if (y.features) partner = load(y.features + pair.partner * chunk.pitch + c) * y.scale;
+        if (product) factor = partner;
+        if (x.table) factor += position(x.table + c, pair);
+        if (y.table) sum += partner * position(y.table + c, pair);
+        sum += load(x.features + c) * x.scale * factor;
+      }
+      out[i] = total(sum);
+    }
+  }
+
+  // out += scale * the sum of weights * (y + R(y's table)).
+  static void gather(const Chunk& chunk, const T* weights, Side<T> y, T* out, T scale) {
+    for (int c = 0; c < chunk.channels; c += kLanes) {
+      Vector features = {}, positions = {};
+      for (int i = 0; i < chunk.count; ++i) {
+        const PairWalk::Pair& pair = chunk.pairs[i];
+        if (y.features) features += weights[i] * load(y.features + pair.partner * chunk.pitch + c);
+        if (y.table) positions += weights[i] * position(y.table + c, pair);
+      }
+      add_to(out + c, (features * y.scale + positions) * scale);
+    }
+  }
+
+  // Adds scale * weights * x to each pair's bins of `table`.
+  static void spread(const Chunk& chunk, const T* weights, const T* x, T* table, T scale) {
+    for (int c = 0, channels = chunk.channels; c < channels; c += kLanes) {
+      const Vector scaled = load(x + c) * scale;
+      for (int i = 0, count = chunk.count; i < count; ++i) {
+        const Vector share = weights[i] * scaled;
+        for (int bin : chunk.pairs[i].bins) add_to(table + bin + c, share);
+      }
+    }
+  }
+};
+
+// Called through pointers, so that everything else is compiled once for all widths.
+template <class T>
+struct Arithmetic {
+  decltype(&Lanes<T, 1>::dot) dot;
+  decltype(&Lanes<T, 1>::gather) gather;
+  decltype(&Lanes<T, 1>::spread) spread;
+
+  template <int kLanes>
+  static Arithmetic of() {
+    return {Lanes<T, kLanes>::dot, Lanes<T, kLanes>::gather, Lanes<T, kLanes>::spread};
+  }
+  static Arithmetic widest(int channels) {
+    constexpr int kWide = Simd<T>::kLanes, kNarrow = 16 / sizeof(T);
+    return channels % kWide == 0 ? of<kWide>() : channels % kNarrow == 0 ? of<kNarrow>() : of<1>();
+  }
+};
+
+template <class T>
+class Walker {
+ public:
+  Walker(const PairJob& job, int part)
+      : job_(job),
+        part_(part),
+        channels_(job.channels),
+        pitch_(job.heads * job.channels),
+        arithmetic_(Arithmetic<T>::widest(channels_)),
+        chunk_{channels_, 0, pitch_} {}
+
+  void walk(int row) {
+    row_ = row;
+    begin_row();
+    const int end = job_.walk.start_of(row + 1);
+    for (int position = job_.walk.start_of(row); position < end;) {
+      for (chunk_.count = 0; chunk_.count < kChunk && position < end; ++position) {
+        PairWalk::Pair& pair = chunk_.pairs[chunk_.count] = job_.walk.at(position);
+        for (int& bin : pair.bins) bin *= channels_;
+        if (pair.partner >= 0) prefetch(pair.partner), ++chunk_.count;
+      }
+      for (head_ = 0; chunk_.count && head_ < job_.heads; ++head_) visit_chunk();
+    }
+  }
+
+ private:
   T* head_of(const void* data, int64_t row = 0) const {
     return static_cast<T*>(const_cast<void*>(data)) + row * pitch_ + head_ * channels_;
   }
@@ -100,47 +151,15 @@ class Walker {
   const T* table(int role) const { return job_.packed_table<T>(role, head_); }
   T& cell(void* data, int64_t row) const { return static_cast<T*>(data)[row * job_.heads + head_]; }
 
-  // out = <x, y> + <x, R(x's table)> + <y, R(y's table)>, for the row's x and each partner's y.
-  void dot(Side x, Side y, T* __restrict out) const {
-    const bool product = job_.has_product;
-    for (int i = 0; i < count_; ++i) {
-      const PairWalk::Pair& pair = pairs_[i];
-      Vector sum = {};
-      for (int c = 0; c < channels_; c += kLanes) {
-        Vector partner = {}, factor = {};
-        if (y.features) partner = load(y.features + pair.partner * pitch_ + c) * y.scale;
-        if (product) factor = partner;
-        if (x.table) factor += position(x.table + c, pair);
-        if (y.table) sum += partner * position(y.table + c, pair);
-        sum += load(x.features + c) * x.scale * factor;
-      }
-      out[i] = Lanes<T, kLanes>::total(sum);
-    }
+  void dot(Side<T> x, Side<T> y, T* out) const {
+    arithmetic_.dot(chunk_, x, y, job_.has_product, out);
   }
-
-  // out += scale * the sum of weights * (y + R(y's table)).
-  void gather(const T* weights, Side y, T* out, T scale = 1) const {
-    for (int c = 0; c < channels_; c += kLanes) {
-      Vector features = {}, positions = {};
-      for (int i = 0; i < count_; ++i) {
-        if (y.features) features += weights[i] * load(y.features + pairs_[i].partner * pitch_ + c);
-        if (y.table) positions += weights[i] * position(y.table + c, pairs_[i]);
-      }
-      add_to(out + c, (features * y.scale + positions) * scale);
-    }
+  void gather(const T* weights, Side<T> y, T* out, T scale = 1) const {
+    arithmetic_.gather(chunk_, weights, y, out, scale);
   }
-
-  // Adds weights * x to each pair's bins of table gradient number `sum`.
   void spread(const T* weights, const T* x, int sum, T scale = 1) const {
-    if (!job_.table_grads[sum]) return;
-    T* partial = job_.partial<T>(part_, sum, head_);
-    for (int c = 0, channels = channels_; c < channels; c += kLanes) {
-      const Vector scaled = load(x + c) * scale;
-      for (int i = 0, count = count_; i < count; ++i) {
-        const Vector share = weights[i] * scaled;
-        for (int bin : pairs_[i].bins) add_to(partial + bin + c, share);
-      }
-    }
+    if (job_.table_grads[sum])
+      arithmetic_.spread(chunk_, weights, x, job_.partial<T>(part_, sum, head_), scale);
   }
 
   // Partners lie anywhere, and a head's turn alone would ask for too few of them at a time.
@@ -160,10 +179,11 @@ class Walker {
     for (; job_.step == PairStep::Attend && head_ < job_.heads; ++head_)
       cell(job_.log_sums, row_) = std::numeric_limits<T>::lowest();
     for (; job_.step == PairStep::QueryGrad && head_ < job_.heads; ++head_) {
-      Vector sum = {};
-      for (int c = 0; c < channels_; c += kLanes)
-        sum += load(own(job_.grad) + c) * load(own(job_.out) + c);
-      cell(job_.deltas, row_) = Lanes<T, kLanes>::total(sum);
+      const T *grad = own(job_.grad), *out = own(job_.out);
+      T sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int c = 0; c < channels_; ++c) sum += grad[c] * out[c];
+      cell(job_.deltas, row_) = sum;
     }
   }
 
@@ -173,15 +193,16 @@ class Walker {
       return job_.has_partner ? head_of(data) : nullptr;
     };
     if (job_.step == PairStep::Sum) {
-      for (int i = 0; i < count_; ++i) weights_[i] = cell(job_.weights, pairs_[i].number);
+      for (int i = 0; i < chunk_.count; ++i)
+        weights_[i] = cell(job_.weights, chunk_.pairs[i].number);
       if (job_.has_out) gather(weights_, {partner(job_.v), table(kV)}, own(job_.out));
       if (job_.sums) spread(weights_, own(job_.grad), 0);
     } else if (job_.step == PairStep::KeyGrad) {
       dot({own(job_.k), table(kK)}, {head_of(job_.q), table(kQ), scale}, weights_);
       dot({own(job_.v), nullptr}, {head_of(job_.grad), table(kV)}, slopes_);
-      for (int i = 0; i < count_; ++i) {
-        weights_[i] -= cell(job_.log_sums, pairs_[i].partner);
-        slopes_[i] -= cell(job_.deltas, pairs_[i].partner);
+      for (int i = 0; i < chunk_.count; ++i) {
+        weights_[i] -= cell(job_.log_sums, chunk_.pairs[i].partner);
+        slopes_[i] -= cell(job_.deltas, chunk_.pairs[i].partner);
       }
       differentiate(0, 0);
       gather(slopes_, {head_of(job_.q), table(kK), scale}, own(job_.grad_own));
@@ -191,21 +212,22 @@ class Walker {
       dot({own(job_.q), table(kQ), scale}, {partner(job_.k), table(kK)}, weights_);
       if (job_.step == PairStep::Attend) return attend();
       if (job_.step == PairStep::QueryGrad) return query_grad();
-      for (int i = 0; i < count_; ++i) cell(job_.weights, pairs_[i].number) = weights_[i];
+      for (int i = 0; i < chunk_.count; ++i)
+        cell(job_.weights, chunk_.pairs[i].number) = weights_[i];
     }
   }
 
   // The earlier chunks count as one more pair, whose score is their log-sum.
   void attend() {
     T &log_sum = cell(job_.log_sums, row_), top = log_sum, total = 0;
-    weights_[count_] = log_sum;
+    weights_[chunk_.count] = log_sum;
 #pragma omp simd reduction(max : top)
-    for (int i = 0; i < count_; ++i) top = weights_[i] > top ? weights_[i] : top;
-    exponentiate(weights_, count_ + 1, top);
+    for (int i = 0; i < chunk_.count; ++i) top = weights_[i] > top ? weights_[i] : top;
+    exponentiate(weights_, chunk_.count + 1, top);
 #pragma omp simd reduction(+ : total)
-    for (int i = 0; i <= count_; ++i) total += weights_[i];
+    for (int i = 0; i <= chunk_.count; ++i) total += weights_[i];
     log_sum = top + std::log(total);
-    T *out = own(job_.out), kept = weights_[count_] / total;
+    T *out = own(job_.out), kept = weights_[chunk_.count] / total;
     for (int c = 0; c < channels_; ++c) out[c] *= kept;
     gather(weights_, {head_of(job_.v), table(kV)}, out, 1 / total);
   }
@@ -220,22 +242,23 @@ class Walker {
 
   // Turns scores into probabilities, and the gradients of those into the gradients of the scores.
   void differentiate(T log_sum, T delta) {
-    exponentiate(weights_, count_, log_sum);
-    for (int i = 0; i < count_; ++i) slopes_[i] = (slopes_[i] - delta) * weights_[i];
+    exponentiate(weights_, chunk_.count, log_sum);
+    for (int i = 0; i < chunk_.count; ++i) slopes_[i] = (slopes_[i] - delta) * weights_[i];
   }
 
   const PairJob job_;
   const int part_, channels_;
   const int64_t pitch_;
-  int row_ = 0, head_ = 0, count_ = 0;
-  PairWalk::Pair pairs_[kChunk];
+  const Arithmetic<T> arithmetic_;
+  Chunk chunk_;
+  int row_ = 0, head_ = 0;
   T weights_[kChunk + Simd<T>::kLanes] = {}, slopes_[kChunk];
 };
 
-template <class T, int kLanes>
-void walk_part(const PairJob& job, int part) {
+template <class T>
+__attribute__((noinline)) void walk_part(const PairJob& job, int part) {
   if (job.sums) std::fill_n(job.partial<T>(part, 0, 0), job.sums * job.table_size(), T(0));
-  Walker<T, kLanes> walker(job, part);
+  Walker<T> walker(job, part);
   const int64_t rows = job.walk.rows;
   for (int64_t row = rows * part / job.parts; row < rows * (part + 1) / job.parts; ++row)
     walker.walk(int(row));
@@ -268,11 +291,7 @@ void walk_pairs(const Context& context, const PairJob& job) {
                    [&](int64_t begin, int64_t end) {
                      std::fill_n(static_cast<T*>(job.weights) + begin, end - begin, zero);
                    });
-    constexpr int kWide = Simd<T>::kLanes, kNarrow = 16 / sizeof(T);
-    const auto walk = job.channels % kWide == 0     ? walk_part<T, kWide>
-                      : job.channels % kNarrow == 0 ? walk_part<T, kNarrow>
-                                                    : walk_part<T, 1>;
-    parallel_for(context, job.parts, 1, [&](int part, int) { walk(job, part); });
+    parallel_for(context, job.parts, 1, [&](int part, int) { walk_part<T>(job, part); });
     for (int sum = 0; sum < job.sums; ++sum)
       if (job.table_grads[sum]) merge_partials<T>(context, job, sum);
   });
