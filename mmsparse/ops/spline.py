@@ -13,72 +13,59 @@ from .spline_options import PerAxis, Sampling, check_floating, read_sampling, re
 from .spline_prefilter import prefiltered
 
 Shape = tuple[int, ...]
+_repeatable = torch.are_deterministic_algorithms_enabled
 
 # Below, a field is (*batch, C, *F), values are (*batch, C, *S) and a grid is (*batch, *S, D).
 # They have as many axes as each other, and only a field may have 1 for the length of a batch axis.
 
 
-def _allocate(like: Tensor, shape: Shape, dims: int, zeros: bool = False) -> Tensor:
+def _allocate(like: Tensor, shape: Shape, dims: int) -> Tensor:
     """A result, whose channels are adjacent in memory if those of `like` are."""
-    make = like.new_zeros if zeros else like.new_empty
     channel = -dims - 1
-    if like.stride(channel) != 1 or like.shape[channel] == 1 or like.is_contiguous():
-        return make(shape)
-    layout = torch.empty((*shape[:channel], *shape[-dims:], shape[channel]), device="meta")
-    out = like.new_empty_strided(shape, layout.movedim(-1, channel).stride())
-    return out.zero_() if zeros else out
+    if like.is_contiguous() or like.stride(channel) != 1 or like.shape[channel] == 1:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    strides, step = [1] * len(shape), shape[channel]
+    for axis in range(-1, -len(shape) - 1, -1):
+        if axis != channel:
+            strides[axis], step = step, step * max(shape[axis], 1)
+    return like.new_empty_strided(shape, strides)
 
 
-def _sweep(
-    grid: Tensor,
-    sampling: Sampling,
-    field: Tensor | None = None,
-    values: Tensor | None = None,
-    pulled: Tensor | None = None,
-    pushed: Tensor | None = None,
-    grad_grid: Tensor | None = None,
-) -> None:
-    """Fills any of the last three in one pass over the samples."""
-    axes = -grid.shape[-1] - 1
-    field, pushed = (
-        volume
-        if volume is None or volume.shape[:axes] == grid.shape[:axes]
-        else volume.expand(grid.shape[:axes] + volume.shape[axes:])
-        for volume in (field, pushed)
-    )
-    repeatable = torch.are_deterministic_algorithms_enabled()
-    ext.spline_sweep(grid, field, values, pulled, pushed, grad_grid, *sampling, repeatable)
+def _allocate_like(like: Tensor, grid: Tensor) -> Tensor:
+    if like.is_contiguous():
+        return torch.empty_like(like)
+    return _allocate(like, like.shape, grid.shape[-1])
 
 
 def _pull(field: Tensor, grid: Tensor, sampling: Sampling) -> Tensor:
     *sizes, dims = grid.shape
     shape = (*sizes[:-dims], field.shape[-dims - 1], *sizes[-dims:])
     out = field.new_empty(*shape, dims) if sampling.sloped else _allocate(field, shape, dims)
-    _sweep(grid, sampling, field, pulled=out)
+    ext.spline_sweep(grid, field, None, out, None, None, *sampling, False)
     return out
 
 
 def _pull_backward(
     grad: Tensor, field: Tensor, grid: Tensor, sampling: Sampling, for_field: bool, for_grid: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad_field = _allocate(field, field.shape, grid.shape[-1], zeros=True) if for_field else None
+    grad_field = _allocate_like(field, grid) if for_field else None
     grad_grid = torch.empty_like(grid) if for_grid else None
-    _sweep(grid, sampling, field, grad, pushed=grad_field, grad_grid=grad_grid)
+    ext.spline_sweep(grid, field, grad, None, grad_field, grad_grid, *sampling, _repeatable())
     return grad_field, grad_grid
 
 
 def _push(values: Tensor, grid: Tensor, shape: Shape, sampling: Sampling) -> Tensor:
-    out = _allocate(values, shape, grid.shape[-1], zeros=True)
-    _sweep(grid, sampling, values=values, pushed=out)
+    out = _allocate(values, shape, grid.shape[-1])
+    ext.spline_sweep(grid, None, values, None, out, None, *sampling, _repeatable())
     return out
 
 
 def _push_backward(
     grad: Tensor, values: Tensor, grid: Tensor, sampling: Sampling, for_values: bool, for_grid: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad_values = _allocate(values, values.shape, grid.shape[-1]) if for_values else None
+    grad_values = _allocate_like(values, grid) if for_values else None
     grad_grid = torch.empty_like(grid) if for_grid else None
-    _sweep(grid, sampling, grad, values, pulled=grad_values, grad_grid=grad_grid)
+    ext.spline_sweep(grid, grad, values, grad_values, None, grad_grid, *sampling, False)
     return grad_values, grad_grid
 
 
@@ -142,12 +129,13 @@ _pulled, _slopes, _pushed = map(direct_apply, (_Pull, _Slopes, _Push))
 
 def _grid_dims(grid: Tensor) -> int:
     check_floating("grid", grid)
-    if not grid.dim() or not 1 <= grid.shape[-1] <= min(3, grid.dim() - 1):
+    shape = grid.shape
+    if not shape or not 1 <= shape[-1] <= min(3, len(shape) - 1):
         raise ValueError(
             "grid must have shape (*batch, *samples, D), with D of 1, 2 or 3 and D sample axes,"
             f" got {tuple(grid.shape)}"
         )
-    return grid.shape[-1]
+    return shape[-1]
 
 
 def _align(input: Tensor, grid: Tensor, with_samples: bool) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -196,12 +184,25 @@ def _is_bare(input: Tensor, grid: Tensor) -> bool:
     return input.dim() == grid.dim() - 1 == grid.shape[-1]
 
 
+def _needs_no_aligning(input: Tensor, grid: Tensor, dims: int) -> bool:
+    """The usual call, told quickly: a linear pull takes the GPU less time than it takes Python."""
+    return (
+        type(input) is Tensor
+        and input.dtype is grid.dtype is torch.float32
+        and input.is_cuda is grid.is_cuda
+        and len(ours := input.shape) == len(theirs := grid.shape) == dims + 2
+        and ours[0] == theirs[0]
+    )
+
+
 def _read(input: Tensor, grid: Tensor, sampling: Sampling, prefilter: bool) -> Tensor:
+    apply = _slopes if sampling.sloped else _pulled
+    if not prefilter and _needs_no_aligning(input, grid, len(sampling.orders)):
+        return apply(input, grid, sampling)
     field, points, dtype = _align(input, grid, with_samples=False)
     if prefilter and max(sampling.orders) > 1:
         field = prefiltered(field, sampling)
-    out = (_slopes if sampling.sloped else _pulled)(field, points, sampling)
-    return _finish(out, dtype, _is_bare(input, grid))
+    return _finish(apply(field, points, sampling), dtype, _is_bare(input, grid))
 
 
 def grid_pull(

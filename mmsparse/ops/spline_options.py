@@ -1,5 +1,6 @@
 """Checks of the spline ops' arguments: orders, boundaries, extrapolation and shapes."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -53,8 +54,8 @@ def _per_axis(name: str, value: PerAxis, codes: Mapping[str, int], axes: int) ->
     return (given + given[-1:] * axes)[:axes]
 
 
-def read_sampling(
-    axes: int, interpolation: PerAxis, bound: PerAxis, extrapolate: bool | int = False
+def _read_sampling(
+    axes: int, interpolation: PerAxis, bound: PerAxis, extrapolate: bool | int
 ) -> Sampling:
     if extrapolate not in (0, 1, 2):
         raise ValueError(f"extrapolate must be False, True or 2, got {extrapolate!r}")
@@ -63,6 +64,17 @@ def read_sampling(
         _per_axis("bound", bound, _BOUNDS, axes),
         int(extrapolate),
     )
+
+
+_remembered_sampling = functools.lru_cache(256, typed=True)(_read_sampling)
+
+
+def read_sampling(
+    axes: int, interpolation: PerAxis, bound: PerAxis, extrapolate: bool | int = False
+) -> Sampling:
+    plain = type(interpolation) in (str, int) and type(bound) in (str, int)
+    read = _remembered_sampling if plain and isinstance(extrapolate, int) else _read_sampling
+    return read(axes, interpolation, bound, extrapolate)
 
 
 def prefilter_bounds(sampling: Sampling) -> tuple[int, ...]:

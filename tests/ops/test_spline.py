@@ -131,6 +131,13 @@ def test_smooth_warps_whose_terms_are_merged(shape, order, bound, channels, devi
         compare(name, device, grid, shape, order, bound, True, channels=channels)
 
 
+@pytest.mark.parametrize("zoom", [0.7, 0.1])
+def test_crowded_samples_take_turns(zoom, device):
+    for name, order in (("pull", 1), ("push", 3), ("grad", 2), ("push", [0, 5, 2])):
+        grid = random_grid((5, 6, 17), (5, 6, 17), batch=1, margin=0).floor() * zoom + 0.03
+        compare(name, device, grid, (4, 5, 9), order, "dct2", True)
+
+
 @pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize("dims", SHAPES)

@@ -98,7 +98,7 @@ class SweepPlan {
     for (int axis = batch_axes_ - 1, merged = -1; axis >= 0; --axis) {
       if (shape[axis] == 1) continue;
       const auto continues = [&](const Operand& operand) {
-        return operand.tensor->strides[axis] == shape[merged] * operand.tensor->strides[merged];
+        return stride(*operand.tensor, axis) == shape[merged] * stride(*operand.tensor, merged);
       };
       if (merged >= 0 && std::all_of(operands_.begin(), operands_.end(), continues))
         shape[merged] *= std::exchange(shape[axis], 1);
@@ -112,12 +112,11 @@ class SweepPlan {
     for (const int64_t size : shape) parts *= size;
     for (int64_t number = 0; number < parts; ++number) {
       for (const auto& [tensor, member] : operands_) {
-        if (!tensor->numel()) continue;
         int64_t offset = 0, rest = number;
         for (int axis = 0; axis < batch_axes_; rest /= shape[axis++])
-          offset += rest % shape[axis] * tensor->strides[axis];
+          offset += rest % shape[axis] * stride(*tensor, axis);
         (part.*member).data = static_cast<char*>(tensor->data) + offset * size_of(job.dtype);
-        (part.*member).batch = inner < 0 ? 0 : tensor->strides[inner];
+        (part.*member).batch = inner < 0 ? 0 : stride(*tensor, inner);
       }
       launch(part);
     }
@@ -139,6 +138,9 @@ class SweepPlan {
     call_.expect_strided(name, tensor, job.dtype);
     real_type(call_, name, tensor);
     Sizes shape = batch_shape_;
+    if (member == &SplineJob::field || member == &SplineJob::pushed)
+      for (int axis = 0; axis < batch_axes_; ++axis)
+        if (tensor.shape[axis] == 1) shape[axis] = 1;
     if (channels) shape.push_back(job.channels);
     shape.insert(shape.end(), space.begin(), space.end());
     if (components) shape.push_back(job.dims);
@@ -182,7 +184,7 @@ void sweep_repeatably(Call& call, SweepPlan& plan, int64_t samples) {
   job.bits = std::max(1, 61 - std::ilogb(terms));
   job.words = job.dtype == DType::Float64 || job.bits < 32 ? 2 : 1;
   job.sums = call.scratch<int64_t>(job.cells * job.words);
-  MMS_RUN_CUDA(call, clear_spline_sums, job);
+  MMS_RUN_CUDA(call, clear_spline_sums, job.sums, job.cells * job.words * sizeof(int64_t));
   for (const Adding adding : {Adding::Largest, Adding::Integers}) {
     job.adding = adding;
     plan.run([&](const SplineJob& part) { MMS_RUN_CUDA(call, sweep_spline, part); });
@@ -230,6 +232,7 @@ int spline_sweep(const Tensor& grid, const Tensor& field, const Tensor& values,
   plan.read_samples("grid_grad", grid_grad, &SplineJob::grid_grad, false, true);
   job.cells = dense_cells(call, pushed, grid.ndim - dims - 1);
   job.pushed.present = job.cells > 0;
+  MMS_RUN_SIMD(call, clear_spline_sums, pushed.data, job.cells * size_of(job.dtype));
 
   if (grid.numel() && (job.gathers() || job.pushed.present)) {
     if (repeatable && job.pushed.present && call.on_cuda())

@@ -97,16 +97,16 @@ struct DepthGradJob {
 // clang-format off
 MMS_SIMD_LAUNCHERS(
     void sweep_spline(const Context&, const SplineJob& job);
+    void clear_spline_sums(const Context&, void* sums, int64_t bytes);
     void prefilter_axis(const Context&, const PrefilterJob& job);
     void depth_grad(const Context&, const DepthGradJob& job);)
 // clang-format on
 namespace cuda {
-void clear_spline_sums(const Context&, const SplineJob& job);
 void round_spline_sums(const Context&, const SplineJob& job);
 }  // namespace cuda
 
-// The tensors have the same batch axes and any strides, and the three results are optional.
-// `pushed` holds zeros, densely, though batch items may share them. Returns the bits of an offset.
+// The tensors may have any strides, and the three results are optional. Batch items may share a
+// field and `pushed`, which must be dense. Returns the number of bits in an offset.
 int spline_sweep(const Tensor& grid, const Tensor& field, const Tensor& values,
                  const Tensor& pulled, const Tensor& pushed, const Tensor& grid_grad,
                  const std::vector<int>& orders, const std::vector<int>& bounds, int extrapolate,

@@ -33,29 +33,32 @@ struct Form {
   }
 };
 
-// Calls body(Form()). Orders 1 to 3 in float32 have forms of their own.
-template <class GeneralOffset, class Body>
+// Calls body(Form()). If kSpecial, orders 1 to 3 in float32 have forms of their own.
+template <class GeneralOffset, bool kSpecial = true, class Body>
 void dispatch_form(const SplineJob& job, Body body) {
+  const bool plain = job.dtype == DType::Float32 && !job.wide && job.adding == Adding::Floats;
+  int order = plain ? job.axes[2].order : kAnyOrder;
+  for (int axis = 3 - job.dims; axis < 2; ++axis)
+    if (job.axes[axis].order != order) order = kAnyOrder;
+
   const auto choose = [&](auto sloped) {
     constexpr bool kSloped = decltype(sloped)::value;
-    const auto of_order = [&](auto order) {
-      constexpr int kOrder = decltype(order)::value;
-      if (job.dims == 1) return body(Form<float, int, 1, kOrder, kSloped>());
-      if (job.dims == 2) return body(Form<float, int, 2, kOrder, kSloped>());
-      body(Form<float, int, 3, kOrder, kSloped>());
-    };
+    if constexpr (kSpecial) {
+      const auto special = [&](auto degree) {
+        constexpr int kOrder = decltype(degree)::value;
+        if (job.dims == 1) return body(Form<float, int, 1, kOrder, kSloped>());
+        if (job.dims == 2) return body(Form<float, int, 2, kOrder, kSloped>());
+        body(Form<float, int, 3, kOrder, kSloped>());
+      };
+      if (order == 1) return special(std::integral_constant<int, 1>());
+      if (order == 2) return special(std::integral_constant<int, 2>());
+      if (order == 3) return special(std::integral_constant<int, 3>());
+    }
     const auto general = [&](auto zero) {
       if (job.wide) return body(Form<decltype(zero), int64_t, 3, kAnyOrder, kSloped>());
       body(Form<decltype(zero), GeneralOffset, 3, kAnyOrder, kSloped>());
     };
-    if (job.dtype == DType::Float64) return general(double());
-    int order = job.wide || job.adding != Adding::Floats ? kAnyOrder : job.axes[2].order;
-    for (int axis = 3 - job.dims; axis < 2; ++axis)
-      if (job.axes[axis].order != order) order = kAnyOrder;
-    if (order == 1) return of_order(std::integral_constant<int, 1>());
-    if (order == 2) return of_order(std::integral_constant<int, 2>());
-    if (order == 3) return of_order(std::integral_constant<int, 3>());
-    general(float());
+    job.dtype == DType::Float64 ? general(double()) : general(float());
   };
   job.sloped ? choose(std::true_type()) : choose(std::false_type());
 }

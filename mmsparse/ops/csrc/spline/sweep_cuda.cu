@@ -9,7 +9,25 @@
 namespace mmsparse::cuda {
 namespace {
 
-constexpr int kBoxBytes = 24 << 10;
+constexpr int kMaxTurns = 8;  // samples of a tile that may share a first node and be merged
+
+// The channels that are merged at once.
+template <class T>
+struct alignas(16) Group {
+  static constexpr int kChannels = 16 / sizeof(T);
+  T values[kChannels];
+
+  __device__ __forceinline__ Group operator*(T weight) const {
+    Group product;
+    MMS_UNROLL
+    for (int i = 0; i < kChannels; ++i) product.values[i] = values[i] * weight;
+    return product;
+  }
+  __device__ __forceinline__ void operator+=(const Group& other) {
+    MMS_UNROLL
+    for (int i = 0; i < kChannels; ++i) values[i] += other.values[i];
+  }
+};
 
 struct Tiling {
   int lane_bits;  // 2^lane_bits threads share out a sample's channels
@@ -103,12 +121,18 @@ __device__ __forceinline__ Box find_box(Stencil<F>& stencil, bool counts, int li
   return box;
 }
 
-// Adds `channels` boxes of sums to the field, and leaves zeros in them.
+// Adds the first `channels` of a box of sums to the field, and leaves zeros in the box.
 template <class T, class Offset>
-__device__ __forceinline__ void flush_box(const SplineJob& job, const Box& box, T* sums,
+__device__ __forceinline__ void flush_box(const SplineJob& job, const Box& box, Group<T>* sums,
                                           int channels, T* pushed) {
   const float per_line = 1.f / box.extent[2], per_plane = 1.f / box.extent[1];
   for (int cell = threadIdx.x; cell < box.cells; cell += kBlock) {
+    const Group<T> sum = sums[cell];
+    bool reached = false;
+    MMS_UNROLL
+    for (int i = 0; i < Group<T>::kChannels; ++i) reached |= sum.values[i] != 0;
+    if (!reached) continue;
+    sums[cell] = {};
     const int line = int((cell + 0.5f) * per_line), plane = int((line + 0.5f) * per_plane);
     const int within[3] = {plane, line - plane * box.extent[1], cell - line * box.extent[2]};
     Offset offset = 0;
@@ -118,13 +142,10 @@ __device__ __forceinline__ void flush_box(const SplineJob& job, const Box& box, 
       offset += cell_of(box.low[axis] + within[axis], along.size, along.bound).index *
                 Offset(job.pushed.axes[axis]);
     }
-#pragma unroll 1
-    for (int channel = 0; channel < channels; ++channel) {
-      T& sum = sums[channel * box.cells + cell];
-      if (sum == 0) continue;
-      atomicAdd(pushed + (offset + channel * Offset(job.pushed.channel)), sum);
-      sum = 0;
-    }
+    MMS_UNROLL
+    for (int i = 0; i < Group<T>::kChannels; ++i)
+      if (i < channels)
+        atomicAdd(pushed + (offset + i * Offset(job.pushed.channel)), sum.values[i]);
   }
 }
 
@@ -206,25 +227,51 @@ struct Sample {
                              });
   }
 
-  __device__ __forceinline__ void push_merged(Stencil<F>& stencil, const Box& box) const {
-    extern __shared__ double shared[];
-    T* sums = reinterpret_cast<T*>(shared);
+  // Shared memory has no fast atomic sum of floats, and needs none: the block takes one node of
+  // the stencil at a time, so that only samples with the same first node meet, and those take
+  // turns.
+  __device__ __forceinline__ void push_merged(Stencil<F>& stencil, const Box& box) {
+    extern __shared__ uint4 shared[];
+    auto* sums = reinterpret_cast<Group<T>*>(shared);
+    int* arrivals = reinterpret_cast<int*>(shared);
     const int steps[3] = {box.extent[1] * box.extent[2], box.extent[2], 1};
+    for (int cell = threadIdx.x; cell < box.cells; cell += kBlock) sums[cell] = {};
+    int origin = 0, turn = -1;
     if (counts)
-      stencil.each_axis([&](auto& taps, int axis) {
-        taps.each([&](int k) { taps.write[k] = (taps.first - box.low[axis] + k) * steps[axis]; });
-      });
-    const int at_once = int(min(Offset(job.channels), Offset(kBoxBytes / sizeof(T) / box.cells)));
-    for (int i = threadIdx.x; i < at_once * box.cells; i += kBlock) sums[i] = 0;
-    for (Offset first = 0; first < Offset(job.channels); first += at_once) {
-      const int channels = int(min(Offset(job.channels) - first, Offset(at_once)));
-      __syncthreads();
+      stencil.each_axis(
+          [&](auto& taps, int axis) { origin += (taps.first - box.low[axis]) * steps[axis]; });
+    __syncthreads();
+    if (counts) turn = atomicAdd(arrivals + origin, 1);
+    __syncthreads();
+    if (turn == 0) arrivals[origin] = 0;
+    counts = turn >= kMaxTurns;
+    push(stencil);
+
+    stencil.each_axis([&](auto& taps, int axis) {
+      taps.order = job.axes[axis].order;  // every thread must reach every barrier
+      taps.each([&](int k) { taps.write[k] = k * steps[axis]; });
+    });
+    for (Offset first = 0; first < Offset(job.channels); first += Group<T>::kChannels) {
+      const int channels = int(min(Offset(job.channels) - first, Offset(Group<T>::kChannels)));
+      Value<F, Group<T>> group = {};
+      MMS_UNROLL
+      for (int i = 0; i < Group<T>::kChannels; ++i) {
+        if (turn < 0 || i >= channels) continue;
+        const Value<F> one = value(first + i);
+        MMS_UNROLL
+        for (int part = 0; part < 3; ++part) group.parts[part].values[i] = one.parts[part];
+      }
 #pragma unroll 1
-      for (int channel = 0; counts && channel < channels; ++channel)
-        value(first + channel)
-            .scatter(stencil.outer, stencil.middle, stencil.inner, sums + channel * box.cells,
-                     [](T* sum, T term) { atomicAdd(sum, term); });
-      __syncthreads();
+      for (int now = 0; now < kMaxTurns && __syncthreads_or(turn == now); ++now)
+        group.scatter(stencil.outer, stencil.middle, stencil.inner, sums + origin,
+                      [&](Group<T>* cell, const Group<T>& terms) {
+                        if (turn == now) {
+                          Group<T> sum = *cell;
+                          sum += terms;
+                          *cell = sum;
+                        }
+                        __syncthreads();
+                      });
       flush_box<T, Offset>(job, box, sums, channels, volume(job.pushed, first));
     }
   }
@@ -232,7 +279,7 @@ struct Sample {
 
 // Without kAdjoints it only fills `pulled`, and needs fewer registers.
 template <class F, bool kAdjoints>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kBlock, F::kOrder == 1 && !F::kSloped ? 4 : 2)
     sweep_kernel(const SplineJob job, const Tiling tiling) {
   Sample<F> sample(job, tiling);
   Stencil<F> stencil;
@@ -268,8 +315,9 @@ Tiling choose_tiling(const Context& context, const SplineJob& job) {
   int nodes = 1;
   for (const SplineAxis& axis : job.axes) nodes *= axis.order + 1;
   const bool merges = job.pushed.present && job.adding == Adding::Floats && job.channels &&
-                      !tiling.lane_bits && nodes >= knob("SPLINE_NODES", 9);
-  if (merges) tiling.box_cells = std::min(kBoxBytes / size_of(job.dtype), kBlock * nodes);
+                      !tiling.lane_bits && nodes >= knob("SPLINE_NODES", 4);
+  // The larger box stays within the 48 KB that a kernel may have without asking.
+  if (merges) tiling.box_cells = nodes > 8 ? 3000 : 1536;
 
   // A run along the last axis coalesces. Beyond that, the squarer a tile, the fewer its nodes.
   const int run_bits = knob("SPLINE_RUN", merges ? 4 : 5) - tiling.lane_bits;
@@ -302,12 +350,12 @@ void sweep_spline(const Context& context, const SplineJob& job) {
                             : sweep_kernel<decltype(form), false>;
     for (; tiling.first_tile < tiles; tiling.first_tile += INT_MAX)
       kernel<<<std::min<int64_t>(tiles - tiling.first_tile, INT_MAX), kBlock,
-               tiling.box_cells ? kBoxBytes : 0, stream_of(context)>>>(job, tiling);
+               tiling.box_cells * sizeof(Group<float>), stream_of(context)>>>(job, tiling);
   });
 }
 
-void clear_spline_sums(const Context& context, const SplineJob& job) {
-  fill_bytes(context, job.sums, 0, job.cells * job.words * sizeof(int64_t));
+void clear_spline_sums(const Context& context, void* data, int64_t bytes) {
+  fill_bytes(context, data, 0, bytes);
 }
 
 void round_spline_sums(const Context& context, const SplineJob& job) {

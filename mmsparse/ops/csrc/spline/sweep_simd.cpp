@@ -1,4 +1,4 @@
-// Stencils are placed for a batch of samples, and then used for one channel after another. A
+// Stencils are placed for a queue of samples, and then used for one channel after another. A
 // vector holds a row of nodes along the last axis, or else channels where those are adjacent.
 //
 // To push, each thread owns a slab of the field. It looks through all the samples and adds only
@@ -11,6 +11,12 @@
 #include "spline/stencil.h"
 #include "spline/vectors.h"
 
+void mmsparse::MMS_ISA::clear_spline_sums(const Context& context, void* sums, int64_t bytes) {
+  parallel_for(context, bytes, 1 << 20, [&](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(sums) + begin, 0, end - begin);
+  });
+}
+
 #ifdef __AVX512F__
 // Rows do not fill the wider vectors, so another build of this file is not worth its time.
 void mmsparse::avx512::sweep_spline(const Context& context, const SplineJob& job) {
@@ -22,6 +28,13 @@ namespace mmsparse::MMS_ISA {
 namespace {
 
 constexpr int kMaxSlabs = 64;
+
+// An x86 processor without AVX2 is rare enough to make do with the general form.
+#if defined(__x86_64__) && !defined(__AVX2__)
+constexpr bool kSpecialForms = false;
+#else
+constexpr bool kSpecialForms = true;
+#endif
 
 // The cells from `low` to `high` - 1 along the axis of `pushed` that has the longest stride.
 struct Slab {
@@ -52,7 +65,8 @@ class Sweeper {
       std::conditional_t<F::kOrder == 1 && !F::kSloped, const decltype(Stencil<F>::outer)&,
                          Rolled<decltype(Stencil<F>::outer)> >;
   using Channels = typename Simd<T>::Vector;
-  static constexpr int kRow = Inner::kRoom, kQueue = 32;
+  static constexpr int kRow = std::min(Inner::kRoom, 4), kRows = Inner::kRoom / kRow;
+  static constexpr int kQueue = F::kGeneral ? 32 : 128;
   using Row = VectorOf<T, kRow>;
   using Mask = decltype(Row{} < Row{});
 
@@ -62,7 +76,7 @@ class Sweeper {
     const T* values;
     T *pulled, *grid_grad;
     bool gathers;                // in this slab: one slab does it for each sample
-    bool reads_row, writes_row;  // the kRow cells from the first node are adjacent and ours
+    bool reads_row, writes_row;  // the cells of its rows are adjacent, and ours
   };
 
  public:
@@ -70,7 +84,7 @@ class Sweeper {
     const bool whole = slab.low == 0 && slab.high == job.axes[slab.axis].size;
     owned_low_ = slab.low * job.pushed.axes[slab.axis];
     owned_span_ = whole ? INT64_MAX : (slab.high - slab.low) * job.pushed.axes[slab.axis];
-    for (int k = 0; k < kRow; ++k) nodes_[k] = k <= job.axes[2].order ? -1 : 0;
+    for (int k = 0; k < Inner::kRoom; ++k) nodes_[k / kRow][k % kRow] = -(k <= job.axes[2].order);
     const bool adjacent = (!job.gathers() || job.field.channel == 1) &&
                           (!job.pushed.present || job.pushed.channel == 1);
     vector_channels_ = adjacent && !F::kSloped ? job.channels - job.channels % Simd<T>::kLanes : 0;
@@ -127,13 +141,14 @@ class Sweeper {
 
   MMS_INLINE void prepare_row(Sample& sample) const {
     Inner& inner = sample.stencil.inner;
-    const bool within = inner.first >= 0 && inner.first + kRow <= job_.axes[2].size;
+    const int lanes = rows() * kRow;
+    const bool within = inner.first >= 0 && inner.first + lanes <= job_.axes[2].size;
     sample.reads_row = within && job_.field.axes[2] == 1;
     sample.writes_row =
         within && job_.pushed.axes[2] == 1 &&
-        (slab_.axis != 2 || (inner.first >= slab_.low && inner.first + kRow <= slab_.high));
+        (slab_.axis != 2 || (inner.first >= slab_.low && inner.first + lanes <= slab_.high));
     if (!sample.reads_row)
-      for (int k = inner.count(); k < kRow; ++k) inner.read[k] = inner.read[0];
+      for (int k = inner.count(); k < lanes; ++k) inner.read[k] = inner.read[0];
     for (Row& part : sample.grad) part = Row{};
   }
 
@@ -161,32 +176,33 @@ class Sweeper {
     for (int i = 0; job_.grid_grad.present && i < queued_; ++i)
       if (queue_[i].gathers)
         store_components<F>(job_, job_.grid_grad, queue_[i].grid_grad, queue_[i].grad,
-                            [&](const Row& row) MMS_INLINED { return total(row); });
+                            [](const Row& row) MMS_INLINED { return total(row); });
     queued_ = 0;
   }
 
-  // A row may have more lanes than nodes, and the spare ones may hold anything.
-  MMS_INLINE void clear_spare(Row& row) const {
-    if constexpr (Inner::kFixed != kRow) row = Row(Mask(row) & nodes_);
+  // The nodes of the last axis fill one row, or two above order 3.
+  MMS_INLINE int rows() const { return F::kGeneral ? job_.axes[2].order / kRow + 1 : 1; }
+
+  // Lanes beyond the last node may hold anything.
+  MMS_INLINE Row without_spare(const Row& row, int number) const {
+    return Inner::kFixed == kRow ? row : Row(Mask(row) & nodes_[number]);
   }
-  MMS_INLINE T total(const Row& given) const {
-    Row row = given;
-    clear_spare(row);
-    if constexpr (kRow == 2) return row[0] + row[1];
-    if constexpr (kRow == 4) return (row[0] + row[2]) + (row[1] + row[3]);
-    if constexpr (kRow == 8)
-      return (row[0] + row[4]) + (row[2] + row[6]) + ((row[1] + row[5]) + (row[3] + row[7]));
+  static MMS_INLINE T total(const Row& row) {
+    if constexpr (kRow == 2)
+      return row[0] + row[1];
+    else
+      return (row[0] + row[2]) + (row[1] + row[3]);
   }
 
-  // The last axis as one node, whose weights are rows.
+  // A row as one node, whose weights are vectors.
   struct RowTaps {
     Row weights[Inner::kDerivatives + 1][1];
     typename NoTaps<F>::Origin read, write;
 
-    MMS_INLINE RowTaps(const Inner& inner) {
+    MMS_INLINE RowTaps(const Inner& inner, int number) {
       MMS_UNROLL
       for (int d = 0; d <= Inner::kDerivatives; ++d)
-        std::memcpy(weights[d], inner.weights[d], sizeof(Row));
+        std::memcpy(weights[d], inner.weights[d] + number * kRow, sizeof(Row));
     }
     template <class Body>
     MMS_INLINE void each(Body body) const {
@@ -194,34 +210,22 @@ class Sweeper {
     }
   };
 
-  template <bool kGridGrad>
-  MMS_INLINE void pull_rows(int64_t channel) {
-    const T* field = field_ + channel * job_.field.channel;
-    const int64_t in_values = channel * job_.values.channel;
-    const int64_t in_pulled = channel * job_.pulled.channel;
-    for (Sample *sample = queue_, *end = queue_ + queued_; sample < end; ++sample) {
-      if (!sample->gathers) continue;
-      const auto& [outer, middle, inner] = sample->stencil;
-      const Offset* offsets = inner.read;
-      constexpr int K = F::kSloped + kGridGrad;
-      const Jet<Row> jet =
-          __builtin_expect(sample->reads_row, true)
-              ? gather<K, Row, 2>(RowTaps(inner), Outer(outer), middle, field + offsets[0],
-                                  [](const T* line) MMS_INLINED {
-                                    Row row;
-                                    std::memcpy(&row, line, sizeof row);
-                                    return row;
-                                  })
-              : gather<K, Row, 2>(
-                    RowTaps(inner), outer, middle, field, [&](const T* line) MMS_INLINED {
-                      return assemble(line, offsets, std::make_index_sequence<kRow>());
-                    });
-      if constexpr (kGridGrad)
-        Value<F>::load(job_, sample->values + in_values).add_grid_grad(job_, jet, sample->grad);
-      if (job_.pulled.present)
-        store_pulled<F>(job_, sample->pulled + in_pulled, jet,
-                        [&](const Row& row) MMS_INLINED { return total(row); });
-    }
+  // Asks for the rows of a sample further down the queue, or else of one in the next channel.
+  template <bool kWrite>
+  MMS_INLINE void prefetch(const Sample* sample, const T* volume, bool last_channel) const {
+    constexpr int kAhead = 24;
+    if (F::kGeneral || F::kDims == 1 || queued_ < kAhead) return;
+    const bool wraps = sample - queue_ + kAhead >= queued_;
+    if (wraps && last_channel) return;
+    if (wraps) volume += (kWrite ? job_.pushed : job_.field).channel;
+    const Stencil<F>& next = sample[wraps ? kAhead - queued_ : kAhead].stencil;
+    const auto offset = [](const auto& taps, int k)
+                            MMS_INLINED { return kWrite ? taps.write[k] : taps.read[k]; };
+    next.outer.each([&](int i) MMS_INLINED {
+      const T* plane = volume + offset(next.inner, 0) + offset(next.outer, i);
+      next.middle.each([&](int j)
+                           MMS_INLINED { __builtin_prefetch(plane + offset(next.middle, j)); });
+    });
   }
 
   template <size_t... kLane>
@@ -230,33 +234,78 @@ class Sweeper {
     return Row{line[offsets[kLane]]...};
   }
 
+  template <int K>
+  MMS_INLINE Jet<Row> gather_row(const Sample& sample, const T* field, int number) const {
+    const auto& [outer, middle, inner] = sample.stencil;
+    const Offset* offsets = inner.read + number * kRow;
+    if (__builtin_expect(sample.reads_row, true))
+      return gather<K, Row, 2>(RowTaps(inner, number), Outer(outer), middle, field + offsets[0],
+                               [](const T* line) MMS_INLINED {
+                                 Row row;
+                                 std::memcpy(&row, line, sizeof row);
+                                 return row;
+                               });
+    return gather<K, Row, 2>(RowTaps(inner, number), Rolled(outer), Rolled(middle), field,
+                             [&](const T* line) MMS_INLINED {
+                               return assemble(line, offsets, std::make_index_sequence<kRow>());
+                             });
+  }
+
+  template <bool kGridGrad>
+  MMS_INLINE void pull_rows(int64_t channel) {
+    const T* field = field_ + channel * job_.field.channel;
+    const int64_t in_values = channel * job_.values.channel;
+    const int64_t in_pulled = channel * job_.pulled.channel;
+    const Row zero = -Row{};
+    for (Sample *sample = queue_, *end = queue_ + queued_; sample < end; ++sample) {
+      prefetch<false>(sample, field, channel + 1 == job_.channels);
+      if (!sample->gathers) continue;
+      Jet<Row> pulled = {zero, {zero, zero, zero}, {}};
+      for (int number = 0; number < rows(); ++number) {
+        const Jet<Row> jet = gather_row<F::kSloped + kGridGrad>(*sample, field, number);
+        Row grad[3] = {zero, zero, zero};
+        if constexpr (kGridGrad)
+          Value<F>::load(job_, sample->values + in_values).add_grid_grad(job_, jet, grad);
+        pulled.value += without_spare(jet.value, number);
+        MMS_UNROLL
+        for (int axis = 3 - F::kDims; axis < 3; ++axis) {
+          if constexpr (F::kSloped) pulled.slope[axis] += without_spare(jet.slope[axis], number);
+          if constexpr (kGridGrad) sample->grad[axis] += without_spare(grad[axis], number);
+        }
+      }
+      if (job_.pulled.present)
+        store_pulled<F>(job_, sample->pulled + in_pulled, pulled,
+                        [](const Row& row) MMS_INLINED { return total(row); });
+    }
+  }
+
   MMS_INLINE void push_rows(int64_t channel) {
     T* pushed = pushed_ + channel * job_.pushed.channel;
     const int64_t in_values = channel * job_.values.channel, low = owned_low_;
     const uint64_t span = owned_span_;
     for (const Sample *sample = queue_, *end = queue_ + queued_; sample < end; ++sample) {
-      const Stencil<F>& stencil = sample->stencil;
+      prefetch<true>(sample, pushed, channel + 1 == job_.channels);
+      const auto& [outer, middle, inner] = sample->stencil;
       const Value<F> value = Value<F>::load(job_, sample->values + in_values);
-      if (__builtin_expect(sample->writes_row, true)) {
-        value.template scatter<2>(RowTaps(stencil.inner), Outer(stencil.outer), stencil.middle,
-                                  stencil.inner.write[0] - low,
-                                  [&](int64_t owned, const Row& given) MMS_INLINED {
-                                    if (uint64_t(owned) >= span) return;
-                                    Row row, terms = given;
-                                    clear_spare(terms);
-                                    std::memcpy(&row, pushed + low + owned, sizeof row);
-                                    row += terms;
-                                    std::memcpy(pushed + low + owned, &row, sizeof row);
-                                  });
-      } else {
-        value.template scatter<2>(RowTaps(stencil.inner), Rolled(stencil.outer),
-                                  Rolled(stencil.middle), -low,
-                                  [&](int64_t line, const Row& terms) MMS_INLINED {
-                                    stencil.inner.each([&](int k) MMS_INLINED {
-                                      const int64_t owned = line + stencil.inner.write[k];
-                                      if (uint64_t(owned) < span) pushed[low + owned] += terms[k];
-                                    });
-                                  });
+      for (int number = 0; number < rows(); ++number) {
+        const Offset* offsets = inner.write + number * kRow;
+        const int nodes = std::min(inner.count() - number * kRow, kRow);
+        const auto add_row = [&](int64_t owned, const Row& terms) MMS_INLINED {
+          if (uint64_t(owned) >= span) return;
+          Row row;
+          std::memcpy(&row, pushed + (low + owned), sizeof row);
+          row += without_spare(terms, number);
+          std::memcpy(pushed + (low + owned), &row, sizeof row);
+        };
+        const auto add_nodes = [&](int64_t line, const Row& terms) MMS_INLINED {
+          for (int k = 0; k < nodes; ++k)
+            if (uint64_t(line + offsets[k]) < span) pushed[low + line + offsets[k]] += terms[k];
+        };
+        const RowTaps row(inner, number);
+        if (__builtin_expect(sample->writes_row, true))
+          value.template scatter<2>(row, Outer(outer), middle, offsets[0] - low, add_row);
+        else
+          value.template scatter<2>(row, Rolled(outer), Rolled(middle), -low, add_nodes);
       }
     }
   }
@@ -314,7 +363,7 @@ class Sweeper {
   const Slab slab_;
   int64_t owned_low_, owned_span_;  // the slab, as offsets within one channel of `pushed`
   int64_t vector_channels_;
-  Mask nodes_;
+  Mask nodes_[kRows];
   const T* field_;
   T* pushed_;
   int queued_ = 0;
@@ -349,7 +398,7 @@ void cut_slabs(const SplineJob& job, int axis, int slabs, int* cuts) {
 
 void sweep_spline(const Context& context, const SplineJob& job) {
   Sweep sweep = nullptr;
-  dispatch_form<int64_t>(job, [&](auto form) {
+  dispatch_form<int64_t, kSpecialForms>(job, [&](auto form) {
     sweep = [](const SplineJob& job, Slab slab, int64_t item, int64_t begin, int64_t end) {
       Sweeper<decltype(form)>(job, slab).run(item, begin, end);
     };
