@@ -16,6 +16,7 @@ _COMMANDS = {
     "test": "score a checkpoint",
     "predict": "find boxes or point labels in clouds",
     "show": "draw a cloud with its boxes or labels",
+    "export": "write a trained model as a torch.export or ONNX file",
     "convert": "turn a checkpoint of mmdetection3d into one of ours",
     "ops": "list the registered ops and layers",
     "doctor": "check the installation",

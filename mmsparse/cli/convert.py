@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmsparse.cli.options import config_parser, overrides_of
+from mmsparse.cli.options import check_output, config_parser, overrides_of
 
 
 def main(argv: Sequence[str]) -> int:
@@ -14,11 +14,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     args = parser.parse_intermixed_args(argv)
     source, output = args.checkpoint.expanduser(), args.output.expanduser()
-    if output.exists():
-        if any(path.exists() and output.samefile(path) for path in (source, args.config)):
-            raise ValueError(f"{output} is an input; write the result to another file")
-        if not args.force:
-            raise FileExistsError(f"{output} exists: choose another name, or add --force")
+    check_output(output, [source, args.config.expanduser()], args.force)
 
     from mmsparse.engine.checkpoint import save_checkpoint
     from mmsparse.engine.config import load_config

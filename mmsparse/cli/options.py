@@ -1,6 +1,9 @@
-"""The options of the commands that read a config."""
+"""The options that several commands share."""
 
 import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -29,3 +32,16 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
     if root and overrides.setdefault("data_root", root) != root:
         raise ValueError("data_root is given twice, with different values")
     return overrides
+
+
+def check_output(output: Path, inputs: Sequence[Path], force: bool) -> None:
+    """Raises unless `output` is new, or --force may replace it."""
+    target = Path(os.path.realpath(output))  # `missing/../a` does not exist until it is written
+    if not target.exists():
+        return
+    if any(path.exists() and target.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is an input; write the result to another file")
+    if target.is_dir():
+        raise IsADirectoryError(f"{output} is a folder; name the file to write")
+    if not force:
+        raise FileExistsError(f"{output} exists: choose another name, or add --force")

@@ -1,10 +1,15 @@
 """Boxes as offsets from anchors. Both are (x, y, z bottom, dx, dy, dz, yaw)."""
 
 import math
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Array = TypeVar(
+    "Array", np.ndarray, Tensor
+)  # `predict` decodes on the host, an export in its graph
 
 
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:  # (N, 7), (N, 7) -> (N, 7)
@@ -20,13 +25,22 @@ def direction_bin(yaw: Tensor) -> Tensor:
     return ((yaw + math.pi / 2) % (2 * math.pi) >= math.pi).long()
 
 
-def decode(deltas: np.ndarray, bins: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """Undoes `encode` and `direction_bin`, on the host. Yaws lie in [-pi/2, 3pi/2)."""
-    boxes = np.empty_like(anchors)
-    boxes[:, :2] = anchors[:, :2] + deltas[:, :2] * np.hypot(anchors[:, 3:4], anchors[:, 4:5])
-    # The cap keeps an untrained model's boxes finite.
-    boxes[:, 3:6] = anchors[:, 3:6] * np.exp(np.minimum(deltas[:, 3:6], 10))
-    boxes[:, 2] = anchors[:, 2] + (deltas[:, 2] + 0.5) * anchors[:, 5] - boxes[:, 5] / 2
-    yaw = anchors[:, 6] + deltas[:, 6]
-    boxes[:, 6] = (yaw + math.pi / 2) % math.pi - math.pi / 2 + math.pi * bins
-    return boxes
+def decode(deltas: Array, bins: Array, anchors: Array) -> Array:
+    """Undoes `encode` and `direction_bin`. Yaws lie in [-pi/2, 3pi/2)."""
+    xp = library_of(deltas)
+    diagonal = xp.sqrt(anchors[:, 3:4] ** 2 + anchors[:, 4:5] ** 2)  # ONNX has no hypot
+    xy = anchors[:, :2] + deltas[:, :2] * diagonal
+    size = anchors[:, 3:6] * decode_size(deltas[:, 3:6])
+    z = anchors[:, 2] + (deltas[:, 2] + 0.5) * anchors[:, 5] - size[:, 2] / 2
+    yaw = (anchors[:, 6] + deltas[:, 6] + math.pi / 2) % math.pi - math.pi / 2
+    yaw = xp.where(bins > 0, yaw + math.pi, yaw)
+    return xp.concatenate([xy, z[:, None], size, yaw[:, None]], 1)
+
+
+def decode_size(logs: Array) -> Array:
+    xp = library_of(logs)
+    return xp.exp(xp.clip(logs, None, 10))  # the cap keeps an untrained model's boxes finite
+
+
+def library_of(values: Array) -> Any:
+    return torch if isinstance(values, Tensor) else np

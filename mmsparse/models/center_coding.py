@@ -4,9 +4,10 @@ The values are: the centre's offset from its cell's corner, in cells (2), the z 
 its log sizes (3), the sine and cosine of its yaw, and perhaps its velocity (2).
 """
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from mmsparse.models.box_coding import Array, decode_size, library_of
 
 MIN_RADIUS, MAX_RADIUS = 2, 16  # of a peak, in cells
 _OVERLAP = 0.1
@@ -19,11 +20,11 @@ def encode(boxes: Tensor, offsets: Tensor) -> Tensor:  # (..., 7), (..., 2) -> (
     )
 
 
-def decode(values: np.ndarray, corners: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """Undoes `encode`, on the host. `corners` (K, 2) and `step` (2,) are the cells' x and y."""
-    size = np.exp(np.minimum(values[:, 3:6], 10))  # the cap keeps an untrained model's finite
-    bottom, yaw = values[:, 2] - size[:, 2] / 2, np.arctan2(values[:, 6], values[:, 7])
-    return np.column_stack([corners + values[:, :2] * step, bottom, size, yaw]).astype(np.float32)
+def decode(values: Array, corners: Array, step: Array) -> Array:
+    """Undoes `encode`. `corners` (K, 2) and `step` (2,) are the cells' x and y."""
+    xp, size = library_of(values), decode_size(values[:, 3:6])
+    bottom, yaw = values[:, 2:3] - size[:, 2:] / 2, xp.arctan2(values[:, 6:7], values[:, 7:8])
+    return xp.concatenate([corners + values[:, :2] * step, bottom, size, yaw], 1)
 
 
 def peak_radius(sizes: Tensor) -> Tensor:  # (..., 2) in cells -> (...)

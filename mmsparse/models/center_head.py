@@ -216,7 +216,7 @@ class CenterHead(nn.Module):
         cells, channels = np.divmod(picks[order], len(task))
         scores, values, labels = scores[order], rows[order, 1:], np.array(task, np.int64)[channels]
         corners = np.stack(np.divmod(cells, self.map_shape[1])[::-1], 1) * self._step + self._origin
-        boxes = center_coding.decode(values, corners, self._step)
+        boxes = center_coding.decode(values, corners, self._step).astype(np.float32)
         if self.nms_radii is None:
             inputs = torch.from_numpy(boxes), torch.from_numpy(scores)
             kept = ops.nms3d(*inputs, self.nms_iou).numpy()

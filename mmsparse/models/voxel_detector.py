@@ -109,20 +109,25 @@ class VoxelDetector(Model):
     def voxelize(self, batch: Batch) -> SparseTensor | Pillars:
         """The batch's voxels, on the model's device."""
         batch = batch.to(next(self.parameters()).device)
+        return self._voxels(self._points(batch), batch["batch_index"], len(batch))
+
+    def _voxels(
+        self, points: Tensor, batch_index: Tensor | None, batch_size: int
+    ) -> SparseTensor | Pillars:
         pillars = isinstance(self.middle_encoder, PillarEncoder)
         voxels = ops.voxelize(
-            self._points(batch),
-            batch["batch_index"],
+            points,
+            batch_index,
             self.voxel_size,
             self.point_range,
             self.max_points,
             self.max_voxels[0 if self.training else 1],
-            len(batch),
+            batch_size,
             reduce=None if pillars else "mean",
         )
         if pillars:
-            return Pillars(*voxels, len(batch))
-        sites = CoordSet(voxels.coords, self.middle_encoder.spatial_shape, len(batch), check=False)
+            return Pillars(*voxels, batch_size)
+        sites = CoordSet(voxels.coords, self.middle_encoder.spatial_shape, batch_size, check=False)
         return SparseTensor(voxels.features, sites)
 
     def prepare(self, batch: Batch) -> DetectorInputs:

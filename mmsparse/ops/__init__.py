@@ -1,5 +1,6 @@
 """Functions on plain tensors, each with a CPU kernel, a CUDA kernel and a twin in `reference`."""
 
+from . import assertion, coord_faults  # noqa: F401  (exported files hold their operators)
 from .boxes import (
     batched_nms_rotated,
     box_iou_rotated,

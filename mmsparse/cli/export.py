@@ -1,0 +1,43 @@
+"""Writes a trained model as one file that runs without mmengine: .pt2 (torch.export) or .onnx."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmsparse.cli.options import check_output
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mmsparse export", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("checkpoint", type=Path, help="a .pth file")
+    add("output", type=Path, help="a .pt2 file, or for PointPillars an .onnx file")
+    add("--config", type=Path, help="in place of the checkpoint's own, or for mmdetection3d's")
+    add("--device", default="cpu", help="that a .pt2 file loads onto: cpu (default), cuda, cuda:N")
+    add("--force", action="store_true", help="replace the output if it exists")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    source, output = args.checkpoint.expanduser(), args.output.expanduser()
+    config, suffix = args.config and args.config.expanduser(), output.suffix.lower()
+    check_output(output, [source, config or source], args.force)
+    if suffix not in (".pt2", ".onnx"):
+        raise ValueError(f"{output} must end in .pt2 or .onnx, which chooses the format")
+    if suffix == ".onnx" and args.device != "cpu":
+        raise ValueError("--device is for .pt2 files: an ONNX runtime chooses its own")
+
+    from mmsparse.engine.inference import load_model
+    from mmsparse.export.check import CHECKED_POINTS
+    from mmsparse.export.write import write
+
+    about = write(load_model(source, config, args.device), output)
+    counts = ", ".join(map(str, CHECKED_POINTS))
+    print(f"Wrote {output}, which agrees with the checkpoint on clouds of {counts} points.")
+    print(f"It takes float32 points with the columns {', '.join(about['columns'])}.")
+    for step in about["steps"]:
+        print(f"- {step}")
+    if suffix == ".onnx":
+        print("It gives candidate boxes, before the score threshold and NMS.")
+    return 0

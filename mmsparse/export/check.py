@@ -1,0 +1,91 @@
+"""Compares an exported file with the model that it came from, on made-up clouds."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmsparse.export.programs import NOT_FINITE
+from mmsparse.models import Batch, VoxelDetector
+
+TRACED_POINTS, CHECKED_POINTS = 100, (0, 1, 777, 5000)
+_NOISE, _DRAWS = 1e-3, 8  # the noise is well above rounding
+_TOLERANCE, _STRAY_SHARE = 0.01, 0.05
+
+Run = Callable[[Tensor], Mapping[str, Tensor]]  # a detector's must use a score threshold of 0
+Output = Mapping[str, np.ndarray]
+
+
+def made_up_cloud(model: Any, count: int) -> Tensor:
+    """(count, C): clumps of points, some of them past the edges of a detector's range."""
+    rng, step = np.random.default_rng(count), np.array(model.voxel_size)
+    low, high = np.reshape(getattr(model, "point_range", [-50 * step, 50 * step]), (2, 3))
+    centres = rng.uniform(low, high, (count // 100 + 1, 3))
+    spread = np.minimum(4 * step, (high - low) / 8)
+    xyz = rng.normal(centres[rng.integers(len(centres), size=count)], spread)
+    points = np.concatenate([xyz, rng.random((count, model.in_channels - 3))], 1)
+    return torch.from_numpy(points).float().to(next(model.parameters()).device)
+
+
+@torch.no_grad()
+def check(model: Any, run: Run) -> None:
+    for count in CHECKED_POINTS:
+        points = made_up_cloud(model, count)
+        inputs = model.prepare(Batch.pack([{"points": points.cpu().numpy()}]))
+        outputs = model(inputs.voxels)
+        if not outputs.isfinite().all():
+            raise FloatingPointError(NOT_FINITE)
+        got = {key: values.cpu().numpy() for key, values in run(points).items()}
+        if not count:
+            fault = "it gives results" if len(got["labels"]) else None
+        elif isinstance(model, VoxelDetector):
+            fault = _box_fault(got, model.bbox_head, outputs)
+        else:
+            fault = _label_fault(got["labels"], outputs[inputs.point_voxel].cpu().numpy())
+        if fault:
+            raise ValueError(
+                f"the exported model differs from the checkpoint, so nothing was written: for "
+                f"{count} points, {fault}"
+            )
+
+
+def _label_fault(labels: np.ndarray, logits: np.ndarray) -> str | None:
+    if labels.shape != logits.shape[:1] or labels.min() < 0:
+        return "it does not label every point"
+    shortfall = logits.max(1) - logits[np.arange(len(labels)), labels]
+    wrong = np.count_nonzero(shortfall > _NOISE * np.abs(logits).max())
+    return f"{wrong} labels differ" if wrong else None
+
+
+def _box_fault(got: Output, head: Any, outputs: Tensor) -> str | None:
+    """Rounding decides between boxes with like scores, so only those that survive noise count."""
+    head = copy.copy(head)
+    head.score_threshold = 0  # a trained model finds nothing in these clouds
+    generator = torch.Generator(outputs.device).manual_seed(0)
+    (want,) = head.decode(outputs)
+    firm, most = np.ones(len(want["labels"]), bool), len(want["labels"])
+    for _ in range(_DRAWS):
+        noise = torch.empty_like(outputs).uniform_(-_NOISE, _NOISE, generator=generator)
+        (shaken,) = head.decode(outputs + noise)
+        firm &= _found_in(want, shaken)
+        most = max(most, len(shaken["labels"]))
+    best, wanted = (one["scores"].max(initial=0) for one in (got, want))
+    if not np.isclose(best, wanted, rtol=_TOLERANCE, atol=1e-6):
+        return f"its best score is {best:.4g}, not {wanted:.4g}"
+    if (lost := np.count_nonzero(firm & ~_found_in(want, got))) > _STRAY_SHARE * firm.sum():
+        return f"it lacks {lost} of {firm.sum()} boxes"
+    if len(got["labels"]) > (1 + _STRAY_SHARE) * most + 1:
+        return f"it gives {len(got['labels'])} boxes, not {len(want['labels'])}"
+    return None
+
+
+def _found_in(boxes: Output, others: Output) -> np.ndarray:
+    """(K,) bool: which of `boxes` have a twin."""
+    rows, twins = (np.column_stack([one[key] for key in boxes]) for one in (boxes, others))
+    tolerances = np.full_like(rows, _TOLERANCE)
+    tolerances[:, 3:6] *= np.maximum(rows[:, 3:6], 1)  # sizes are exponentials
+    pairs = zip(rows, tolerances, strict=True)
+    return np.array([(abs(twins - row) <= most).all(1).any() for row, most in pairs], bool)

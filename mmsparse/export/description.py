@@ -1,0 +1,66 @@
+"""What a file says about itself. docs/deployment.md describes the format."""
+
+from typing import Any
+
+from mmsparse import __version__
+from mmsparse.datasets.encoding import PER_CLOUD, Encoding
+from mmsparse.engine.inference import Predictor
+
+KEY = "mmsparse.json"  # among a .pt2 file's extra files, or an ONNX model's metadata
+FORMAT, VERSION = "mmsparse.export", 1
+
+
+def describe(predictor: Predictor) -> dict[str, Any]:
+    encoding, width = predictor.encoding, predictor.module.in_channels
+    about: dict[str, Any] = {"format": FORMAT, "version": VERSION, "mmsparse_version": __version__}
+    about |= {"task": predictor.task, "classes": list(predictor.classes)}
+    if predictor.task == "segmentation":
+        about["values"] = list(encoding.values or range(len(predictor.classes)))
+    return about | {
+        "columns": _columns(encoding, width),
+        "divisors": dict(encoding.fields),
+        "origin": _origin(encoding),
+        "block_size": encoding.block_size,
+        "steps": _steps(encoding),
+    }
+
+
+def _columns(encoding: Encoding, width: int) -> list[str]:
+    names = ["x", "y", "z", *encoding.fields, *["zero"] * encoding.zeros]
+    shares = ["x_share", "y_share", "z_share"] * encoding.room
+    names += [f"column_{index}" for index in range(len(names), width)]
+    return names[: width - len(shares)] + shares
+
+
+def _origin(encoding: Encoding) -> str:
+    if encoding.block_size is not None:
+        return "block"
+    return "corner" if encoding.room else "floor" if encoding.recentre else "sensor"
+
+
+def _steps(encoding: Encoding) -> list[str]:
+    """In words, what `predict` does to a cloud that the file leaves to its caller."""
+    steps = [
+        f"Divide {name} by the 99th percentile of its absolute values, and clip it to [-2, 2]."
+        if divisor == PER_CLOUD
+        else f"Divide {name} by {divisor}."
+        for name, divisor in encoding.fields.items()
+        if divisor != 1
+    ]
+    if (origin := _origin(encoding)) == "block":
+        steps += [
+            f"Cut the cloud into columns at most {encoding.block_size} wide, and give each in "
+            "turn, with the points around it.",
+            "Subtract the middle of the column from x and y, and its 2nd percentile from z.",
+        ]
+    elif origin == "floor":
+        steps += [
+            "Subtract the mean of their 1st and 99th percentiles from x and y, and its 2nd "
+            "percentile from z."
+        ]
+    elif origin == "corner":
+        steps += [
+            "Subtract their lowest values from x, y and z.",
+            "Then x_share, y_share and z_share are x, y and z over their highest values.",
+        ]
+    return steps

@@ -1,0 +1,143 @@
+"""Models as modules from one cloud's points (P, C) to a dict of tensors, with no host code."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from mmsparse import ops
+from mmsparse.export.candidates import Boxes, Suppression, candidates, suppress
+from mmsparse.export.pillars import standard_pillars
+from mmsparse.models import AnchorHead, Model, VoxelDetector, VoxelSegmentor
+from mmsparse.models.center_head import CenterHead
+from mmsparse.models.conv_stack import ConvStack
+from mmsparse.models.voxel_segmentor import MAX_EXTENT
+from mmsparse.ops.assertion import asserted
+from mmsparse.sparse import CoordSet, SparseTensor
+
+NOT_FINITE = "the model's outputs are not finite"
+
+
+def check_exportable(model: Model) -> None:
+    if isinstance(model, VoxelDetector):
+        if not isinstance(model.bbox_head, AnchorHead | CenterHead):
+            raise ValueError(f"a detector with a {_name(model.bbox_head)} cannot be exported")
+    elif not isinstance(model, VoxelSegmentor):
+        raise ValueError(f"a {_name(model)} cannot be exported")
+    elif hasattr(model.backbone, "prepare"):
+        raise ValueError(
+            f"a segmentor with a {_name(model.backbone)} cannot be exported: only sparse "
+            "convolutional backbones, such as MinkUNet, can"
+        )
+    elif model.blocks is not None:
+        raise ValueError(
+            "a segmentor that predicts in blocks cannot be exported: give a --config without "
+            "model.block_size, and cut the clouds yourself"
+        )
+
+
+def _name(module: nn.Module) -> str:
+    return type(module).__name__
+
+
+class Program(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model: Any = copy.deepcopy(model)
+        for parent in list(self.model.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, ConvStack):
+                    setattr(parent, name, _folded(child))
+        self.eval().requires_grad_(False)
+        for tensor in (*self.parameters(), *self.buffers()):
+            # From a GPU, torch may save other layouts wrongly.
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+
+    def traced(self, example: Tensor) -> "torch.export.ExportedProgram":
+        sizes = {"points": {0: torch.export.Dim.DYNAMIC}}
+        with torch.no_grad():
+            program = torch.export.export(self, (example,), dynamic_shapes=sizes, strict=False)
+        for graph in program.graph_module.modules():
+            for node in graph.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of this machine
+        return program
+
+
+def _folded(stack: ConvStack) -> nn.Sequential:
+    layers: list[Any] = list(stack)
+    folded = nn.Sequential()
+    for conv, norm in zip(layers[::3], layers[1::3], strict=True):
+        folded.extend([fuse_conv_bn_eval(conv, norm, conv.transposed), nn.ReLU(inplace=True)])
+    return folded
+
+
+def _cleaned(points: Tensor) -> tuple[Tensor, Tensor]:
+    """As `predict` takes arrays: fields that are not finite become 0. Also which rows count."""
+    points = points.float()
+    finite = points.isfinite()
+    fields = points[:, 3:].where(finite[:, 3:], 0)
+    return torch.cat([points[:, :3], fields], 1), finite[:, :3].sum(1) == 3
+
+
+def _scored(head: AnchorHead | CenterHead, outputs: Tensor, counted: Tensor) -> Boxes:
+    found = candidates(head, outputs[0])
+    # With no points, the biases alone could give boxes.
+    return found | {"scores": found["scores"] * (counted.sum() > 0)}
+
+
+class Detection(Program):
+    """Gives the boxes of `predict`."""
+
+    score_threshold: Tensor
+
+    def __init__(self, model: VoxelDetector) -> None:
+        super().__init__(model)
+        threshold = next(model.parameters()).new_tensor(model.bbox_head.score_threshold)
+        self.register_buffer("score_threshold", threshold)
+
+    def forward(self, points: Tensor) -> Boxes:
+        head, (points, counted) = self.model.bbox_head, _cleaned(points)
+        found = _scored(head, self.model(self.model._voxels(points, None, 1)), counted)
+        finite = (found["boxes"].sum(1) + found["scores"]).isfinite()
+        found["scores"] = asserted(found["scores"], finite, NOT_FINITE)
+        return suppress(found, Suppression.of(head), self.score_threshold)
+
+
+class PillarCandidates(Program):
+    """Gives a pillar detector's boxes before suppression, with none of our operators."""
+
+    def forward(self, points: Tensor) -> Boxes:
+        points, counted = _cleaned(points)
+        outputs = self.model(standard_pillars(self.model, points))
+        return _scored(self.model.bbox_head, outputs, counted)
+
+
+class Segmentation(Program):
+    """Gives the labels of `predict`. The grid, which that finds on the host, is traced."""
+
+    def forward(self, points: Tensor) -> dict[str, Tensor]:
+        model, (points, counted) = self.model, _cleaned(points)
+        rows = counted.nonzero()[:, 0]
+        labels = torch.full_like(counted, -1, dtype=torch.int64)
+        points = points.index_select(0, rows)
+        # torch finds no minimum of nothing, so an empty cloud is given the origin.
+        xyz = points[:, :3]
+        some = torch.cat([xyz, torch.cat([xyz, xyz.new_zeros(1, 3)])[:1]])
+        bounds = torch.stack([some.amin(0), some.amax(0)])
+        low, high = (bounds / model.cell).round().unbind()
+        extents = (high - low + 1).clamp_min(getattr(model.backbone, "stride", 1))
+        extents = asserted(
+            extents, extents <= MAX_EXTENT, f"the cloud spans over {MAX_EXTENT} voxels"
+        )
+
+        cells = ((xyz / model.cell).round() - low).int()
+        coords, first, inverse = ops.unique_coords(nn.functional.pad(cells, (1, 0)))
+        features = points.index_select(0, first)
+        if model.centred:
+            features = torch.cat([features[:, :2] - bounds[:, :2].mean(0), features[:, 2:]], 1)
+        sites = CoordSet(coords, extents.long().tolist(), 1, check=False)
+        best, found = model(SparseTensor(features, sites)).max(1)
+        found = asserted(found, best.isfinite(), NOT_FINITE)
+        return {"labels": labels.index_copy(0, rows, found.index_select(0, inverse))}

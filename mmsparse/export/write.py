@@ -1,0 +1,38 @@
+"""Traces a model, checks the result and only then writes it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmsparse.engine.inference import Predictor
+from mmsparse.export import onnx_file, pt2_file
+from mmsparse.export.check import check
+from mmsparse.export.description import describe
+from mmsparse.export.programs import check_exportable
+from mmsparse.utils.files import atomic_write
+
+
+def write(predictor: Predictor, path: Path) -> dict[str, Any]:
+    """Gives the file's description."""
+    model, about = predictor.module, describe(predictor)
+    kind: Any = onnx_file if path.suffix.lower() == ".onnx" else pt2_file
+    check_exportable(model)
+    if kind is onnx_file:
+        onnx_file.check_supported(model)
+    try:
+        contents = kind.serialise(model, about)
+        run = kind.runner(contents)
+    except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = next(iter(str(cause).splitlines()), type(cause).__name__)
+        raise ValueError(
+            f"this model cannot be exported with torch {torch.__version__}: {reason} (--debug "
+            "shows where)"
+        ) from error
+    check(model, run)
+    with atomic_write(path) as file:
+        file.write(contents)
+    return about

@@ -1,0 +1,280 @@
+"""`mmsparse export`, and its files against `predict`."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.export.passes import move_to_device_pass
+from toy_checkpoints import cloud, save_lively
+from toy_configs import ROOT, detector, segmentor
+from toy_zoo import centerpoint, pointpillars
+
+from mmsparse import load_model
+from mmsparse.__main__ import main
+from mmsparse.datasets.encoding import Encoding
+from mmsparse.engine.checkpoint import save_checkpoint
+from mmsparse.engine.inference import Predictor
+from mmsparse.engine.schema import build_section
+from mmsparse.export import pt2_file
+from mmsparse.export.description import describe
+
+CLASSES = detector().resolved()["classes"]
+CONFIGS = {
+    "second": detector,
+    "minkunet": lambda: segmentor(model__centred=True),
+    "pointpillars": lambda: pointpillars(model__max_voxels=[400, 400]),
+    "centerpoint": lambda: centerpoint(
+        dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1))
+    ),
+}
+PROGRAMS = ["second", "minkunet", "centerpoint"]
+
+# Stored files call these. A parameter may be added at the end, with a default; nothing may change.
+SCHEMAS = """
+asserted(Tensor values, Tensor conditions, str message) -> Tensor;
+batched_nms_rotated(Tensor boxes, Tensor scores, float iou_threshold, float? score_threshold=None,
+    Tensor? labels=None) -> Tensor;
+build_index(Tensor coords, SymInt[] bounds=[], Tensor? count=None) -> Tensor;
+fused_sparse_conv(Tensor features, Tensor weight, Tensor kernel_map_table, SymInt
+    kernel_map_sources, bool kernel_map_symmetric, int kernel_map_fan_out, bool
+    kernel_map_flipped, Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor?
+    variance, float eps, Tensor? residual, bool relu) -> Tensor;
+neighbor_table(Tensor queries, Tensor sites, Tensor index, SymInt[] offsets, SymInt[] stride, bool
+    divide, SymInt mode) -> Tensor;
+reach_sites(Tensor coords, SymInt[] offsets, SymInt[] stride, bool divide, SymInt[] bounds, SymInt
+    fan_out) -> Tensor;
+to_dense(Tensor features, Tensor coords, Tensor? count, SymInt[] bounds, SymInt[] order) -> Tensor;
+unique_coords(Tensor coords) -> (Tensor, Tensor, Tensor);
+voxelize(Tensor points, Tensor? batch_index, float[] voxel_size, float[] point_range, SymInt
+    max_points, SymInt max_voxels, SymInt batch_size, str? reduce=None) -> (Tensor, Tensor,
+    Tensor)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    for name, config in CONFIGS.items():
+        save_lively(config(), folder / f"{name}.pth")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(folder):
+    @functools.cache
+    def export(file):
+        assert main(["export", str((folder / file).with_suffix(".pth")), str(folder / file)]) == 0
+        return folder / file
+
+    return export
+
+
+@pytest.fixture(scope="module")
+def program(exported):
+    return functools.cache(lambda name: torch.export.load(exported(f"{name}.pt2")).module())
+
+
+def clouds():
+    damaged = cloud(900)
+    damaged[[0, 5, 9, 20], [0, 2, 3, 3]] = np.nan, np.inf, np.nan, -np.inf
+    return [cloud(4001), damaged, cloud(0), np.full((3, 4), np.nan, np.float32)]
+
+
+def assert_predicted(found, want):
+    assert set(found) == {
+        key for key in ("boxes", "scores", "labels", "velocities") if getattr(want, key) is not None
+    }
+    for key, values in found.items():
+        np.testing.assert_allclose(torch.as_tensor(values).cpu(), getattr(want, key), 1e-3, 1e-3)
+
+
+def assert_equals_predict(run, checkpoint, device):
+    model = load_model(checkpoint, device=device)
+    assert len(set(model.predict(clouds()[0]).labels)) > 1
+    for points in clouds():
+        assert_predicted(run(torch.from_numpy(points).to(device)), model.predict(points))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_equal_predict(program, folder, name):
+    assert_equals_predict(program(name), folder / f"{name}.pth", "cpu")
+    assert not any(weight.requires_grad for weight in program(name).parameters())
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_move_to_a_gpu(gpu, exported, folder, name):
+    moved = move_to_device_pass(torch.export.load(exported(f"{name}.pt2")), gpu)
+    assert_equals_predict(moved.module(), folder / f"{name}.pth", gpu)
+
+
+@pytest.mark.parametrize("name", ["minkunet", "pointpillars"])
+def test_programs_made_on_a_gpu(gpu, folder, tmp_path, name):
+    source, output = folder / f"{name}.pth", tmp_path / "gpu.pt2"
+    assert main(["export", str(source), str(output), "--device", gpu]) == 0
+    assert_equals_predict(torch.export.load(output).module(), source, gpu)
+
+
+def test_the_segmentors_grid_follows_the_cloud(program, folder):
+    model = load_model(folder / "minkunet.pth", device="cpu")
+    for scale, shift, count in ((1, 0, 1), (1, 0, 2), (0.02, 0, 50), (0.3, -70, 600), (9, 5, 600)):
+        points = cloud(count) * np.float32(scale) + np.float32([shift, shift, shift, 0])
+        assert_predicted(program("minkunet")(torch.from_numpy(points)), model.predict(points))
+    with pytest.raises(ValueError, match="spans over 16777216 voxels"):
+        program("minkunet")(torch.tensor([[0.0, 0, 0, 0], [1e9, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize("name", ["second", "minkunet"])
+def test_outputs_that_are_not_finite_are_an_error(program, name):
+    points = torch.from_numpy(cloud(500))
+    points[:, 3] = 3e38
+    with pytest.raises(ValueError, match="outputs are not finite"):
+        program(name)(points)
+
+
+def test_the_operators_in_files_keep_their_schemas(program):
+    nodes = [node for name in PROGRAMS for node in program(name).graph.nodes]
+    held = {n.target for n in nodes if getattr(n.target, "namespace", None) == "mmsparse"}
+    pinned = [torch._C.parse_schema(f"mmsparse::{one.strip()}") for one in SCHEMAS.split(";")]
+    assert {operator.name() for operator in held} == {schema.name for schema in pinned}
+    for old in pinned:
+        new = getattr(torch.ops.mmsparse, old.name.split("::")[1]).default._schema
+        assert new.is_backward_compatible_with(old), f"{old} became {new}"
+
+
+FRESH_PROCESS = """
+import sys
+results = []
+for example in sys.argv[1:]:
+    exec(example)
+    results.append(dict(boxes=boxes, scores=scores, labels=labels) if results else found)
+results.append(torch.export.load("minkunet.pt2").module()(torch.from_numpy(points)))
+torch.save([{k: torch.as_tensor(v) for k, v in one.items()} for one in results], "results.pt")
+assert hasattr(torch.ops.mmsparse, "checked_coords")  # users' own exports hold it
+loaded = {"mmengine", "mmsparse.models", "mmsparse.nn", "mmsparse.sparse"} & set(sys.modules)
+assert not loaded, loaded
+"""
+
+
+def examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+
+
+def test_the_manuals_examples_in_a_process_without_mmengine(exported, folder):
+    pytest.importorskip("onnxscript")
+    files = [exported(file) for file in ("second.pt2", "pointpillars.onnx", "minkunet.pt2")]
+    cloud(2345).tofile(folder / "scan.bin")
+    command = [sys.executable, "-c", FRESH_PROCESS, *examples()[:2]]
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert any(name in done.stdout for name in CLASSES)
+    for file, found in zip(files, torch.load(folder / "results.pt"), strict=True):
+        want = load_model(file.with_suffix(".pth"), device="cpu").predict(folder / "scan.bin")
+        assert len(set(want.labels)) > 1
+        assert_predicted(found, want)
+        assert os.fsencode(ROOT) not in file.read_bytes()
+
+
+def test_the_manuals_own_network():
+    names = {}
+    exec(examples()[2], names)
+    arguments = names["sites"](321)
+    torch.testing.assert_close(names["exported"].module()(*arguments), names["net"](*arguments))
+
+
+def test_onnx_is_standard_and_takes_any_cloud(exported, folder):
+    pytest.importorskip("onnxscript")
+    import onnx
+
+    from mmsparse.export.candidates import take
+    from mmsparse.export.onnx_file import runner
+
+    contents = exported("pointpillars.onnx").read_bytes()
+    model = onnx.load_from_string(contents)
+    assert [(one.domain, one.version) for one in model.opset_import] == [("", 18)]
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "P"
+    every_box = runner(contents)
+
+    def run(points):
+        found = every_box(points)
+        return take(found, (found["scores"] > 0.1).nonzero()[:, 0])
+
+    assert_equals_predict(run, folder / "pointpillars.pth", "cpu")
+
+
+def test_the_description(exported, folder):
+    extra = {"mmsparse.json": ""}
+    torch.export.load(exported("minkunet.pt2"), extra_files=extra)
+    about = json.loads(extra["mmsparse.json"])
+    assert about.pop("mmsparse_version") and about == {
+        "format": "mmsparse.export",
+        "version": 1,
+        "task": "segmentation",
+        "classes": ["Ground", "Building", "Car"],
+        "values": [0, 1, 2],
+        "columns": ["x", "y", "z", "intensity"],
+        "divisors": {"intensity": 1},
+        "origin": "sensor",
+        "block_size": None,
+        "steps": [],
+    }
+    module = load_model(folder / "minkunet.pth", device="cpu").module
+    module.in_channels, base = 9, Encoding({"red": 255}, zeros=1)
+    for change, origin, words in (
+        (dict(recentre=True), "floor", "1st and 99th"),
+        (dict(block_size=30), "block", "at most 30 wide"),
+        (dict(room=True), "corner", "lowest values"),
+    ):
+        about = describe(Predictor(module, replace(base, **change)))
+        assert about["origin"] == origin
+        assert about["steps"][0] == "Divide red by 255." and words in about["steps"][1]
+    assert about["columns"][3:] == ["red", "zero", "column_5", "x_share", "y_share", "z_share"]
+
+
+def test_refusals(folder, tmp_path, capsys, monkeypatch):
+    def refused(message, source, output, *options):
+        assert main(["export", str(source), str(tmp_path / output), *map(str, options)]) == 1
+        assert message in capsys.readouterr().err
+
+    second, kept = folder / "second.pth", tmp_path / "kept.pt2"
+    kept.write_bytes(second.read_bytes())
+    refused("is an input", kept, "absent/../kept.pt2", "--force")
+    refused("is an input", second, "kept.pt2", "--force", "--config", kept)
+    refused("add --force", second, "kept.pt2")
+    refused("must end in .pt2 or .onnx", second, "a.pt")
+    refused("no such", folder / "absent.pth", "a.pt2")
+    refused("no sparse convolution", second, "a.onnx")
+    refused("--device is for .pt2", folder / "pointpillars.pth", "a.onnx", "--device", "cuda")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    refused("pip install 'mmsparse[onnx]'", folder / "pointpillars.pth", "a.ONNX")
+    for message, config in (
+        ("predicts in blocks", segmentor(model__block_size=50)),
+        ("PointTransformer cannot", segmentor(model__backbone=dict(type="PointTransformer"))),
+    ):
+        weights = build_section("model", config.model).state_dict()
+        save_checkpoint(folder / "other.pth", {"config": config.source, "state_dict": weights})
+        refused(message, folder / "other.pth", "a.pt2")
+    assert list(tmp_path.iterdir()) == [kept] and kept.read_bytes() == second.read_bytes()
+
+
+def test_a_file_that_differs_is_not_written(exported, folder, tmp_path, capsys, monkeypatch):
+    other = torch.load(folder / "minkunet.pth")
+    other["state_dict"]["decode_head.conv_seg.weight"] *= -1
+    torch.save(other, tmp_path / "other.pth")
+    contents, output = exported("minkunet.pt2").read_bytes(), tmp_path / "old.pt2"
+    monkeypatch.setattr(pt2_file, "serialise", lambda *_: contents)
+    output.write_text("old")
+    assert main(["export", str(tmp_path / "other.pth"), str(output), "--force"]) == 1
+    assert "labels differ" in capsys.readouterr().err and output.read_text() == "old"

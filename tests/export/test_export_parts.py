@@ -1,0 +1,72 @@
+"""The parts of an exported graph, run eagerly, and the check of a file."""
+
+import numpy as np
+import pytest
+import torch
+from toy_checkpoints import cloud, save_lively
+from toy_zoo import centerpoint, pointpillars
+
+from mmsparse import load_model
+from mmsparse.engine.schema import build_section
+from mmsparse.export.candidates import Suppression, candidates, suppress
+from mmsparse.export.check import check
+from mmsparse.export.pillars import standard_pillars
+from mmsparse.export.programs import Detection
+
+
+@pytest.mark.parametrize("most", [40, 10000])
+@pytest.mark.parametrize("count", [0, 1, 3000])
+def test_standard_pillars_equal_the_kernels(count, most):
+    model = build_section("model", pointpillars(model__max_voxels=[1, most]).model).eval()
+    points = torch.from_numpy(cloud(count))
+    points[::3, :2] = (points[::3, :2] / 0.8).round() * 0.8  # on the borders of cells
+    points[7::50, 1] = torch.nan
+    got, want = standard_pillars(model, points), model._voxels(points, None, 1)
+    used = got.num_points > 0
+    assert (~used).sum() <= 1
+    assert all(torch.equal(one[used], other) for one, other in zip(got[:3], want[:3], strict=True))
+
+
+@pytest.mark.parametrize("centres", [False, True])
+def test_candidates_and_suppression_equal_decode(device, centres):
+    config = centerpoint(dict(max_boxes=30, velocity=True)) if centres else pointpillars()
+    head = build_section("model", config.model).bbox_head.to(device)
+    if centres:
+        head.tasks = [[2], [1, 0]]
+    shape = (*head.map_shape, 3 + 2 * 10) if centres else (len(head.grid.boxes), 3 + 9)
+    outputs = torch.randn(shape).to(device)
+    for head.score_threshold in (0.1, 0.95, 1):
+        got = suppress(candidates(head, outputs), Suppression.of(head), head.score_threshold)
+        (want,) = head.decode(outputs[None])
+        assert got.keys() == want.keys() and (len(want["labels"]) > 0) == (head.score_threshold < 1)
+        for key in want:
+            np.testing.assert_allclose(got[key].cpu(), want[key], 1e-4, 1e-4)
+
+
+def eager_program(model):
+    program = Detection(model)
+    program.score_threshold.zero_()
+    return program
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda found: found | {"scores": found["scores"] * 0.9}, "best score"),
+        (lambda found: found | {"boxes": found["boxes"].roll(1, 1)}, "lacks"),
+        (lambda found: found | {"labels": 2 - found["labels"]}, "lacks"),
+        (lambda found: {key: torch.cat([rows, rows]) for key, rows in found.items()}, "it gives"),
+    ],
+)
+def test_the_check_sees_faults_in_a_model_that_finds_nothing(tmp_path, fault, message):
+    config = pointpillars(model__bbox_head__score_threshold=1)
+    model = load_model(save_lively(config, tmp_path / "a.pth"), device="cpu").module
+    program = eager_program(model)
+    check(model, program)
+    with pytest.raises(ValueError, match=message):
+        check(model, lambda points: fault(program(points)))
+
+
+def test_the_check_passes_an_untrained_model_whose_scores_all_tie():
+    model = build_section("model", centerpoint().model).eval()
+    check(model, eager_program(model))

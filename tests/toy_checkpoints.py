@@ -1,0 +1,32 @@
+"""Checkpoints of untrained models whose outputs vary enough to give boxes and several labels."""
+
+import numpy as np
+import torch
+
+from mmsparse.engine.checkpoint import save_checkpoint
+from mmsparse.engine.schema import build_section
+from mmsparse.models import Batch
+
+
+def cloud(count, width=4):
+    """Crowded about the origin, with some points outside the toy detectors' range."""
+    rng = np.random.default_rng(count)
+    xyz = rng.normal([0, 0, -1], [6, 4, 0.6], (count, 3))
+    return np.c_[xyz, rng.random((count, width - 3))].astype(np.float32)
+
+
+def save_lively(config, path):
+    torch.manual_seed(0)
+    model = build_section("model", config.model).eval()
+    batch = Batch.pack([{"points": cloud(3000, model.in_channels)}])
+    voxels = model.prepare(batch).voxels
+    for module in model.modules():
+        if hasattr(module, "momentum"):
+            module.momentum = 1.0
+        if isinstance(module, torch.nn.Conv2d) and module.bias is not None:
+            torch.nn.init.normal_(module.weight, std=0.7 / module.weight[0].numel() ** 0.5)
+            torch.nn.init.constant_(module.bias, -0.5)
+    with torch.no_grad():
+        model.train()(voxels)  # gives the norms their statistics
+    save_checkpoint(path, {"config": config.source, "state_dict": model.state_dict()})
+    return path
