@@ -13,13 +13,13 @@ import runpy
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "mmsparse" / "ops" / "csrc"
@@ -64,8 +64,10 @@ def cuda_archs(nvcc: str) -> list[str]:
 def gencode(arch: str) -> str:
     if arch.endswith("ptx"):
         return f"-gencode=arch=compute_{arch[:-3]},code=compute_{arch[:-3]}"
-    target = "90a" if arch == "90" else arch  # wgmma needs the "a" target
-    return f"-gencode=arch=compute_{target},code=sm_{target}"
+    if arch == "90":  # wgmma needs the "a" target
+        return "-gencode=arch=compute_90a,code=sm_90a"
+    # No other card has a branch of its own, so one pass of the front end serves them all.
+    return f"-gencode=arch=compute_{min(int(arch), 80)},code=sm_{arch}"
 
 
 def cuda_library_flags(nvcc: str) -> str:
@@ -133,7 +135,7 @@ def ninja_file(target: str) -> str:
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         # A fixed folder, where pip would give a temporary one, keeps rebuilds incremental.
-        folder = ROOT / "build" / f"ninja-{sys.implementation.cache_tag}"
+        folder = ROOT / "build" / "ninja"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file("_ext.so"))
         beside_python = shutil.which("ninja", path=sysconfig.get_path("scripts"))
@@ -149,4 +151,16 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "_ext.so", destination)
 
 
-setup(ext_modules=[Extension("mmsparse._ext", sources=[])], cmdclass={"build_ext": NinjaBuild})
+class WithConfigs(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            destination = Path(self.build_lib, "mmsparse", "configs")
+            shutil.rmtree(destination, ignore_errors=True)
+            shutil.copytree(ROOT / "configs", destination, ignore=shutil.ignore_patterns("__*"))
+
+
+setup(
+    ext_modules=[Extension("mmsparse._ext", sources=[])],
+    cmdclass={"build_ext": NinjaBuild, "build_py": WithConfigs},
+)
