@@ -92,7 +92,7 @@ def ninja_file(target: str) -> str:
     common += " -DMMS_WITH_CUDA" * bool(nvcc) + " -DMMS_WITH_WGMMA" * ("90" in archs)
     host = "-fPIC -fvisibility=hidden -fopenmp"
     if sanitizers := os.environ.get("MMSPARSE_SANITIZE"):
-        host += f" -g -fsanitize={sanitizers} -fno-sanitize-recover=all"
+        host += f" -O1 -g1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
     cxx = os.environ.get("CXX", "c++")
     libraries = cuda_library_flags(nvcc) if nvcc else ""
     lines = [
