@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import product
 
 import torch
 
@@ -13,7 +14,7 @@ from .setting import Setting
 from .timing import Row
 
 MODELS = ("paconv", "point_transformer", "stratified_transformer", "point_transformer_v3")
-WARM_UP_STEPS = 10
+WARM_UP_STEPS = 6
 
 
 def _step_ms(trainer: Trainer, steps: int) -> float:
@@ -26,15 +27,17 @@ def _step_ms(trainer: Trainer, steps: int) -> float:
 
 def training(setting: Setting) -> Iterator[Row]:
     """Whole steps: reading, searches, both passes and the update."""
-    for name in MODELS:
+    for amp, name in product((False, "float16"), MODELS):
         path = CONFIGS / name / f"{name}_semantickitti.py"
-        config = load_config(path, _overrides(setting, path, "semantickitti") | {"workers": 4})
+        overrides = _overrides(setting, path, "semantickitti") | {"amp": amp, "workers": 4}
+        config = load_config(path, overrides)
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         with closing(Trainer(config)) as trainer:
             _step_ms(trainer, WARM_UP_STEPS)
             row = {
                 "case": name,
+                "type": amp or "float32",
                 "parameters": sum(one.numel() for one in trainer.model.parameters()),
                 "step ms": _step_ms(trainer, setting.repeats),
                 "peak MiB": (torch.cuda.max_memory_allocated() - held) / 2**20,

@@ -59,7 +59,8 @@ class StratifiedTransformer(nn.Module):
         self.down, self.encoder, self.up = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         before = in_channels
         for level, width in enumerate(channels):
-            self.down.append(SetAbstraction(before, [width], stride if level else 1, neighbors))
+            widths, step = ([width], stride) if level else ([width, width], 1)
+            self.down.append(SetAbstraction(before, widths, step, neighbors))
             stage = nn.ModuleList()
             for _ in range(blocks[level]):
                 attention = StratifiedAttention(width, num_heads[level], *self.windows[level])
