@@ -6,6 +6,8 @@ from importlib import import_module
 from mmsparse.cli.errors import guarded
 
 
-def run_command(name: str, arguments: Sequence[str]) -> int:
+def run_command(name: str, arguments: Sequence[str], **given: object) -> int:
     rest = [argument for argument in arguments if argument != "--debug"]
-    return guarded(lambda: import_module(f"mmsparse.cli.{name}").main(rest), "--debug" in arguments)
+    return guarded(
+        lambda: import_module(f"mmsparse.cli.{name}").main(rest, **given), "--debug" in arguments
+    )

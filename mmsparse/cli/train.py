@@ -8,7 +8,7 @@ from mmsparse.cli.options import config_parser, overrides_of
 
 def main(argv: Sequence[str]) -> int:
     parser = config_parser("train", __doc__)
-    parser.add_argument("config", type=Path, help="a config file, such as `mmsparse init` writes")
+    parser.add_argument("config", type=Path, help="a config file, or the name of a shipped one")
     parser.add_argument("--data-root", help="the dataset's folder")
     parser.add_argument("--work-dir", help="for checkpoints and logs (default: work_dirs/CONFIG)")
     parser.add_argument(

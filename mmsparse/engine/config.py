@@ -14,6 +14,7 @@ from mmengine.config import Config
 
 from mmsparse.engine import schema, tree
 from mmsparse.engine.overrides import apply_override
+from mmsparse.engine.shipped import find_config
 from mmsparse.utils.checks import check_classes, check_count
 from mmsparse.utils.files import StrPath
 
@@ -94,14 +95,15 @@ def load_config(
 ) -> RunConfig:
     """Reads an mmengine config file, or takes its contents, and applies dotted `overrides`.
 
-    A key that nothing would read raises a ValueError, in the file as in the overrides.
+    A shipped config may be given by its name. A key that nothing would read raises a ValueError,
+    in the file as in the overrides.
     """
     overrides = dict(overrides or {})
     if isinstance(config, Mapping):
         source = _data(config)
         named = _class_names(source)
     else:
-        source, named = _read(Path(config).expanduser())
+        source, named = _read(find_config(Path(config).expanduser()))
     known = set(_SETTINGS) | tree.references(source)
 
     if "classes" in overrides:

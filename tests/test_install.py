@@ -1,0 +1,73 @@
+"""What an sdist and a wheel hold. The kernels are stood in for, as building them takes minutes."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from email import message_from_bytes
+
+import pytest
+from toy_configs import ROOT
+
+STAND_IN = """
+import pathlib, setuptools, setuptools.build_meta as backend
+setup = setuptools.setup
+setuptools.setup = lambda **options: setup(**options | {"ext_modules": []})
+backend.build_wheel("dist")
+"""
+
+
+def python(code, folder, **env):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """An unpacked sdist."""
+    pytest.importorskip("pybind11")
+    folder = tmp_path_factory.mktemp("sdist")
+    command = [sys.executable, "setup.py", "-q", "egg_info", "-e", folder, "sdist", "-d", folder]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+        archive.extractall(folder / "unpacked", filter="data")
+    return next((folder / "unpacked").iterdir())
+
+
+@pytest.fixture(scope="module")
+def wheel(sources):
+    python(STAND_IN, sources)
+    with zipfile.ZipFile(next(sources.glob("dist/*.whl"))) as archive:
+        yield archive
+
+
+def files(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)) for path in found if path.suffix not in (".pyc", ".so")}
+
+
+def test_the_sdist_holds_every_source_and_config(sources):
+    for folder in ("mmsparse", "configs", "requirements"):
+        assert files(sources / folder) == files(ROOT / folder)
+
+
+def test_the_wheel_holds_all_but_the_kernels_sources(wheel):
+    package = {name for name in files(ROOT / "mmsparse") if not name.startswith("ops/csrc")}
+    wanted = package | {f"configs/{name}" for name in files(ROOT / "configs")}
+    held = {name[9:] for name in wheel.namelist() if name.startswith("mmsparse/")}
+    assert held == wanted
+
+
+def test_installing_keeps_the_users_torch(wheel):
+    metadata = next(name for name in wheel.namelist() if name.endswith("METADATA"))
+    required = message_from_bytes(wheel.read(metadata)).get_all("Requires-Dist")
+    assert [line for line in required if line.startswith("torch")] == ["torch>=2.4"]
+
+
+def test_an_installed_package_finds_its_configs(wheel, tmp_path):
+    wheel.extractall(tmp_path / "site")
+    code = "from mmsparse.engine import config as c; c.load_config('pointpillars_kitti'); print(c)"
+    assert str(tmp_path / "site") in python(code, tmp_path, PYTHONPATH=str(tmp_path / "site"))
