@@ -1,6 +1,7 @@
-"""AdamW with gradient clipping and loss scaling, in a dozen calls that never sync."""
+"""Optimizers with gradient clipping and loss scaling, in a dozen calls that never sync."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,13 +24,10 @@ class Gradients(NamedTuple):
     norm: Tensor  # without the loss scale, before clipping
 
 
-@OPTIMIZERS.register_module()
-class AdamW:
-    """The update of `torch.optim.AdamW`, after clipping gradients to a total norm of `clip_norm`.
-
-    It calls torch's fused kernel itself: the bookkeeping of Optimizer, GradScaler and
+class _Optimizer(ABC):
+    """Calls torch's fused kernels itself: the bookkeeping of Optimizer, GradScaler and
     clip_grad_norm_ takes the host longer than the device takes over the update. Unscaling and
-    clipping are one divisor inside that kernel. Gradients that are not finite skip the step.
+    clipping are one divisor inside those kernels. Gradients that are not finite skip the step.
     """
 
     def __init__(
@@ -37,23 +35,18 @@ class AdamW:
         parameters: Iterable[Tensor],
         scale_loss: bool,
         lr: float,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        clip_norm: float | None = None,
+        weight_decay: float,
+        clip_norm: float | None,
+        moments: Sequence[str],
     ) -> None:
-        self.betas = check_numbers("betas", betas, 2)
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise ValueError(f"betas must lie in [0, 1), not {betas}")
-        if lr < 0 or eps <= 0 or weight_decay < 0:
-            raise ValueError("lr and weight_decay must be at least 0, and eps positive")
+        if lr < 0 or weight_decay < 0:
+            raise ValueError("lr and weight_decay must be at least 0")
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"clip_norm must be positive or None, not {clip_norm}")
-        self.lr, self.eps, self.weight_decay = lr, eps, weight_decay
+        self.lr, self.weight_decay = lr, weight_decay
         self.clip_norm, self.scale_loss = clip_norm or math.inf, scale_loss
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._moments = {name: list(map(torch.zeros_like, self.parameters)) for name in moments}
         device = self.parameters[0].device
         self.updates = torch.zeros((), device=device)
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
@@ -80,14 +73,56 @@ class AdamW:
                 )
         return Gradients(grads, divisor, skipped, norm)
 
+    @abstractmethod
+    def update(self, gradients: Gradients, lr: float, beta: float) -> None:
+        """The other half, with this learning rate and first beta, or momentum."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self._moments,
+            "updates": self.updates,
+            "loss_scale": [self.loss_scale, self._steps_at_scale] if self.scale_loss else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates.copy_(state["updates"])
+        for name, tensors in self._moments.items():
+            for tensor, value in zip(tensors, state[name], strict=True):
+                tensor.copy_(value)
+        if self.scale_loss and state["loss_scale"]:  # a run may move between CPU and GPU
+            self.loss_scale.copy_(state["loss_scale"][0])
+            self._steps_at_scale.copy_(state["loss_scale"][1])
+
+
+@OPTIMIZERS.register_module()
+class AdamW(_Optimizer):
+    """The update of `torch.optim.AdamW`, after clipping gradients to a norm of `clip_norm`."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        scale_loss: bool,
+        lr: float,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.betas = check_numbers("betas", betas, 2)
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must lie in [0, 1), not {betas}")
+        if eps <= 0:
+            raise ValueError(f"eps must be positive, not {eps}")
+        self.eps = eps
+        super().__init__(parameters, scale_loss, lr, weight_decay, clip_norm, ("means", "squares"))
+
     @torch.no_grad()
     def update(self, gradients: Gradients, lr: float, beta: float) -> None:
-        """The other half, with this learning rate and first beta."""
         torch._fused_adamw_(
             self.parameters,
             gradients.values,
-            self._means,
-            self._squares,
+            self._moments["means"],
+            self._moments["squares"],
             [],
             [self.updates] * len(self.parameters),
             lr=lr,
@@ -101,18 +136,38 @@ class AdamW:
             found_inf=gradients.skipped,
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "means": self._means,
-            "squares": self._squares,
-            "updates": self.updates,
-            "loss_scale": [self.loss_scale, self._steps_at_scale] if self.scale_loss else None,
-        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        own, saved = [*self._means, *self._squares], [*state["means"], *state["squares"]]
-        for tensor, value in zip([self.updates, *own], [state["updates"], *saved], strict=True):
-            tensor.copy_(value)
-        if self.scale_loss and state["loss_scale"]:  # a run may move between CPU and GPU
-            self.loss_scale.copy_(state["loss_scale"][0])
-            self._steps_at_scale.copy_(state["loss_scale"][1])
+@OPTIMIZERS.register_module()
+class SGD(_Optimizer):
+    """The update of `torch.optim.SGD`, after clipping gradients to a norm of `clip_norm`."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        scale_loss: bool,
+        lr: float,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+    ) -> None:
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum must lie in [0, 1), not {momentum}")
+        self.betas = (momentum,)
+        super().__init__(parameters, scale_loss, lr, weight_decay, clip_norm, ("means",))
+
+    @torch.no_grad()
+    def update(self, gradients: Gradients, lr: float, beta: float) -> None:
+        torch._fused_sgd_(
+            self.parameters,
+            gradients.values,
+            self._moments["means"] if beta else [],
+            weight_decay=self.weight_decay,
+            momentum=beta,
+            lr=lr,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,  # from zeros, the first step is like any other
+            grad_scale=gradients.divisor,
+            found_inf=gradients.skipped,
+        )
