@@ -31,6 +31,7 @@ def made_up_cloud(model: Any, count: int) -> Tensor:
 
 
 @torch.no_grad()
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # which rounds more than the noise
 def check(model: Any, run: Run) -> None:
     for count in CHECKED_POINTS:
         points = made_up_cloud(model, count)

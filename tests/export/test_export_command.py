@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 from toy_checkpoints import cloud, save_lively
 from toy_configs import ROOT, detector, segmentor
-from toy_zoo import centerpoint, pointpillars
+from toy_zoo import NARROW, centerpoint, pointpillars
 
 from mmsparse import load_model
 from mmsparse.__main__ import main
@@ -26,8 +27,9 @@ from mmsparse.export import pt2_file
 from mmsparse.export.description import describe
 
 CLASSES = detector().resolved()["classes"]
+SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
 CONFIGS = {
-    "second": detector,
+    "second": lambda: detector(**NARROW, model__middle_encoder=SHALLOW),
     "minkunet": lambda: segmentor(model__centred=True),
     "pointpillars": lambda: pointpillars(model__max_voxels=[400, 400]),
     "centerpoint": lambda: centerpoint(
@@ -215,9 +217,9 @@ def test_onnx_is_standard_and_takes_any_cloud(exported, folder):
 
 
 def test_the_description(exported, folder):
-    extra = {"mmsparse.json": ""}
-    torch.export.load(exported("minkunet.pt2"), extra_files=extra)
-    about = json.loads(extra["mmsparse.json"])
+    with zipfile.ZipFile(exported("minkunet.pt2")) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/mmsparse.json"))
+        about = json.loads(archive.read(name))
     assert about.pop("mmsparse_version") and about == {
         "format": "mmsparse.export",
         "version": 1,
@@ -269,12 +271,13 @@ def test_refusals(folder, tmp_path, capsys, monkeypatch):
     assert list(tmp_path.iterdir()) == [kept] and kept.read_bytes() == second.read_bytes()
 
 
-def test_a_file_that_differs_is_not_written(exported, folder, tmp_path, capsys, monkeypatch):
+def test_a_file_that_differs_is_not_written(program, folder, tmp_path, capsys, monkeypatch):
     other = torch.load(folder / "minkunet.pth")
     other["state_dict"]["decode_head.conv_seg.weight"] *= -1
     torch.save(other, tmp_path / "other.pth")
-    contents, output = exported("minkunet.pt2").read_bytes(), tmp_path / "old.pt2"
-    monkeypatch.setattr(pt2_file, "serialise", lambda *_: contents)
+    run, output = program("minkunet"), tmp_path / "old.pt2"
+    monkeypatch.setattr(pt2_file, "serialise", lambda *_: b"new")
+    monkeypatch.setattr(pt2_file, "runner", lambda _: run)
     output.write_text("old")
     assert main(["export", str(tmp_path / "other.pth"), str(output), "--force"]) == 1
     assert "labels differ" in capsys.readouterr().err and output.read_text() == "old"
