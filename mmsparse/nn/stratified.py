@@ -1,7 +1,5 @@
 """The window attention of Stratified Transformer."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -53,7 +51,9 @@ class StratifiedAttention(nn.Module):
         if not isinstance(pairs, PairList):
             raise TypeError(f"pairs must be a PairList, got {type(pairs).__name__}")
         sizes = self.window_size, self.quant_size
-        if pairs._sizes and not all(map(math.isclose, pairs._sizes, sizes)):
+        if pairs._sizes and any(
+            abs(a - b) > 1e-9 * b for a, b in zip(pairs._sizes, sizes, strict=True)
+        ):
             raise ValueError(
                 f"the pairs have a window_size and quant_size of {pairs._sizes}, the layer {sizes}"
             )

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Shape
+from .arguments import Shape, packed
 from .autograd import first_order
 from .ext_loader import ext
+from .library import operator
 from .operands import as_type, floats, in_one_type
 from .pairs import PairList, Walk
 from .precision import accumulator
+from .tracing import tracing
 
 Tables = Sequence[Tensor | None]
 
@@ -40,11 +42,25 @@ def _buffer(like: Tensor | None, wanted: bool) -> Tensor | None:
     return torch.empty_like(like) if wanted and like is not None else None
 
 
+def _packed(*tensors: Tensor | None) -> list[Any]:
+    return list(map(packed, tensors))
+
+
+def _scale_for(q: Tensor, scale: float | None) -> float:
+    scale = max(q.shape[2], 1) ** -0.5 if scale is None else float(scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    return scale
+
+
+def _results(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=accumulator(q.dtype))
+
+
 def _attend(
     walk: Walk, qkv: Sequence[Tensor], tables: Tables, scale: float
 ) -> tuple[Tensor, Tensor]:
-    q = qkv[0]
-    out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=accumulator(q.dtype))
+    out, log_sums = _results(qkv[0])
     ext.pair_attention(walk, qkv, tables, scale, out, log_sums)
     return out, log_sums
 
@@ -88,6 +104,63 @@ class _Attention(torch.autograd.Function):
         return None, None, *grads
 
 
+_LEARNT = ("q", "k", "v", "table_q", "table_k", "table_v")
+
+
+def _gradient_shapes(q: Tensor, **given: Any) -> tuple[Tensor, ...]:
+    inputs = q, *(given[name] for name in _LEARNT[1:])
+    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+@operator(_gradient_shapes)
+def _pair_attention_backward(
+    grad: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pairs: PairList,
+    table_q: Tensor | None,
+    table_k: Tensor | None,
+    table_v: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """An absent table has an empty gradient."""
+    walks, qkv = (pairs._query_walk(), pairs._key_walk()), _packed(q, k, v)
+    tables, (out, log_sums) = _packed(table_q, table_k, table_v), _packed(out, log_sums)
+    grads = _attend_backward(
+        walks, qkv, tables, _scale_for(q, scale), out, log_sums, grad, [True] * 3
+    )
+    found: Any = tuple(q.new_empty(0) if one is None else one for one in grads)
+    return found
+
+
+def _traced_backward(
+    grad: Tensor, _: Sequence[bool], out: Tensor, log_sums: Tensor, **given: Any
+) -> Sequence[Tensor]:
+    # Autograd may call this where `tracing()` is false, so go to the operator itself.
+    flat = [
+        part for x in given.values() for part in (x._parts() if isinstance(x, PairList) else [x])
+    ]
+    return torch.ops.mmsparse._pair_attention_backward(grad, out, log_sums, *flat)
+
+
+@operator(_results, _LEARNT, name="pair_attention", backward=_traced_backward, keeps=(0, 1))
+def _attention_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pairs: PairList,
+    table_q: Tensor | None,
+    table_k: Tensor | None,
+    table_v: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    tables = _packed(table_q, table_k, table_v)
+    return _attend(pairs._query_walk(), _packed(q, k, v), tables, _scale_for(q, scale))
+
+
 def pair_attention(
     q: Tensor,  # (num_queries, h, d)
     k: Tensor,  # (num_keys, h, d)
@@ -108,13 +181,13 @@ def pair_attention(
     _, heads, channels = floats("q", q, (pairs.num_queries, "h", "d")).shape
     floats("k", k, (pairs.num_keys, heads, channels))
     floats("v", v, (pairs.num_keys, heads, channels))
-    scale = max(channels, 1) ** -0.5 if scale is None else float(scale)
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
     dtype, qkv, tables = _prepare(
         pairs, (q, k, v), table_q=table_q, table_k=table_k, table_v=table_v
     )
-    return as_type(_Attention.apply(pairs, scale, *qkv, *tables), dtype)
+    if tracing():
+        (q, k, v), (table_q, table_k, table_v) = qkv, tables
+        return as_type(_attention_op(q, k, v, pairs, table_q, table_k, table_v, scale)[0], dtype)
+    return as_type(_Attention.apply(pairs, _scale_for(q, scale), *qkv, *tables), dtype)
 
 
 def _dot(walk: Walk, q: Tensor, k: Tensor | None, tables: Tables, product: bool) -> Tensor:
@@ -165,6 +238,12 @@ class _Dot(torch.autograd.Function):
         return None, None, *grads
 
 
+def _scores(q: Tensor, k: Tensor | None, pairs: PairList, **_: Any) -> Tensor:
+    dtype = q.dtype if k is None else torch.promote_types(q.dtype, k.dtype)
+    return q.new_empty(pairs.keys.shape[0], q.shape[1], dtype=dtype)
+
+
+@operator(_scores, ("q", "k", "table_q", "table_k"))
 def pair_dot(
     q: Tensor,  # (num_queries, h, d)
     k: Tensor | None,  # (num_keys, h, d); may be None if no term has it
@@ -205,6 +284,12 @@ class _Sum(torch.autograd.Function):
         )
 
 
+def _sums(weights: Tensor, v: Tensor, pairs: PairList, **_: Any) -> Tensor:
+    dtype = torch.promote_types(weights.dtype, v.dtype)
+    return v.new_empty(pairs.num_queries, *v.shape[1:], dtype=dtype)
+
+
+@operator(_sums, ("weights", "v", "table"))
 def pair_sum(
     weights: Tensor,  # (M, h)
     v: Tensor,  # (num_keys, h, d)

@@ -1,13 +1,13 @@
 """The list of (query, key) pairs that attention runs over."""
 
-import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .operands import int32s
 from .segment import Segments
+from .tracing import Composite, size
 
 MAX_PAIRS = 2**30 - 1
 
@@ -23,18 +23,28 @@ class Walk(NamedTuple):
 
 
 def _rows(name: str, count: int) -> int:
-    if operator.index(count) < 0:
+    count = size(count)
+    if type(count) is int and count < 0:
         raise ValueError(f"{name} must be 0 or more, got {count}")
-    return operator.index(count)
+    return count
 
 
-class PairList:
+class PairList(Composite):
     """Pair `e` joins row `queries[e]` of q to row `keys[e]` of k and v. Any order; repeats count.
 
     A pair with an end out of range is skipped, so -1 serves as padding. `rel_idx` (M, 3) gives its
     bin on each axis of the position tables, clamped to their length. The pairs are sorted once,
     when an op first needs that, so keep the object and do not change its tensors.
     """
+
+    _PARTS = (
+        ("Tensor?", "queries"),
+        ("Tensor?", "offsets"),
+        ("Tensor", "keys"),
+        ("SymInt", "num_queries"),
+        ("SymInt", "num_keys"),
+        ("Tensor?", "rel_idx"),
+    )
 
     def __init__(
         self,
@@ -45,7 +55,7 @@ class PairList:
         rel_idx: Tensor | None = None,
     ) -> None:
         self._hold(keys, num_queries, num_keys, rel_idx)
-        self._queries: Tensor | None = int32s("queries", queries, (len(self),))
+        self._queries: Tensor | None = int32s("queries", queries, (self.keys.shape[0],))
 
     @classmethod
     def from_offsets(
@@ -61,17 +71,37 @@ class PairList:
             raise ValueError("offsets needs one entry more than there are queries, got none")
         pairs = cls.__new__(cls)
         pairs._hold(keys, offsets.shape[0] - 1, num_keys, rel_idx)
-        pairs._queries = None
-        pairs._by_query = Walk(offsets, None, pairs.keys, pairs.rel_idx, pairs.num_keys)
+        pairs._queries, pairs._offsets = None, offsets
+        return pairs
+
+    def _parts(self) -> tuple[Any, ...]:
+        return (
+            self._queries,
+            self._offsets,
+            self.keys,
+            self.num_queries,
+            self.num_keys,
+            self.rel_idx,
+        )
+
+    @classmethod
+    def _of_parts(cls, *parts: Any) -> "PairList":
+        queries, offsets, keys, num_queries, num_keys, rel_idx = parts
+        pairs = cls.__new__(cls)
+        pairs._hold(keys, num_queries, num_keys, rel_idx)
+        pairs._queries, pairs._offsets, pairs._is_transient = queries, offsets, True
         return pairs
 
     def _hold(
         self, keys: Tensor, num_queries: int, num_keys: int | None, rel_idx: Tensor | None
     ) -> None:
         self.keys = int32s("keys", keys, ("M",))
-        self.rel_idx = None if rel_idx is None else int32s("rel_idx", rel_idx, (len(self), 3))
+        shape = self.keys.shape[0], 3
+        self.rel_idx = None if rel_idx is None else int32s("rel_idx", rel_idx, shape)
         self.num_queries = _rows("num_queries", num_queries)
         self.num_keys = self.num_queries if num_keys is None else _rows("num_keys", num_keys)
+        self._offsets: Tensor | None = None
+        self._is_transient = False  # made for one traced call, so its tensors must keep the sorts
         self._by_query: Walk | None = None
         self._by_key: Walk | None = None
         # The window and the step of a stratified list, which its layer must share.
@@ -81,16 +111,20 @@ class PairList:
     def queries(self) -> Tensor:
         """(M,) int32."""
         if self._queries is None:
-            numbers = torch.arange(len(self), dtype=torch.int32, device=self.keys.device)
-            offsets = self._query_walk().starts
-            self._queries = torch.searchsorted(offsets, numbers, right=True, out_int32=True).sub_(1)
+            assert self._offsets is not None
+            numbers = torch.arange(self.keys.shape[0], dtype=torch.int32, device=self.keys.device)
+            ends = torch.searchsorted(self._offsets, numbers, right=True, out_int32=True)
+            self._queries = ends.sub_(1)
         return self._queries
 
     def _walk(self, rows: Tensor, count: int, partners: Tensor, num_partners: int) -> Walk:
-        _, order, starts = Segments(rows, count)._grouped()
+        segments = Segments._of_parts(rows, count) if self._is_transient else Segments(rows, count)
+        _, order, starts = segments._grouped()
         return Walk(starts[:-1], order, partners, self.rel_idx, num_partners)
 
     def _query_walk(self) -> Walk:
+        if self._offsets is not None:
+            return Walk(self._offsets, None, self.keys, self.rel_idx, self.num_keys)
         if self._by_query is None:
             self._by_query = self._walk(self.queries, self.num_queries, self.keys, self.num_keys)
         return self._by_query

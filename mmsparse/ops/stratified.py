@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from torch import Tensor
 from .arguments import reals
 from .coords import build_index, identity_rule, neighbor_table
 from .ext_loader import ext
+from .library import operator
 from .operands import int32s
 from .pairs import MAX_PAIRS, PairList
 from .segment import Segments
+from .tracing import own, unknown_size
 
 _MAX_BINS = 2**20
 
@@ -57,6 +59,30 @@ def stratified_pairs(
     Windows have a corner at the origin, or their centre if `shifted`, and stay within a cloud.
     `rel_idx` is the query's offset from the key in steps of `quant_size`. Syncs once.
     """
+    offsets, queries, keys, rel_idx = _list_pairs(
+        xyz, offset, sampled, window_size, quant_size, bool(shifted)
+    )
+    pairs = PairList.from_offsets(offsets, keys, None, rel_idx)
+    pairs._queries, pairs._sizes = queries, (window_size, quant_size)
+    return pairs
+
+
+def _list_shapes(xyz: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    total = unknown_size(xyz)
+    shapes = (xyz.shape[0] + 1,), (total,), (total,), (total, 3)
+    return tuple(xyz.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+@operator(_list_shapes, name="stratified_pairs")
+def _list_pairs(
+    xyz: Tensor,
+    offset: Tensor,
+    sampled: Tensor,
+    window_size: float,
+    quant_size: float,
+    shifted: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The offsets, queries, keys and rel_idx."""
     length = table_length(window_size, quant_size)
     xyz = reals("xyz", xyz, ("N", 3))
     ends, rows = int32s("offset", offset, ("B",)), int32s("sampled", sampled, ("S",))
@@ -65,7 +91,7 @@ def stratified_pairs(
     # The offsets of the queries' pairs, then a flag for faulty input: one read serves both.
     words = ends.new_zeros(count + 2, dtype=torch.int64)
     cells, listed = ends.new_empty(2 * count, 4), ends.new_zeros(2 * count, dtype=torch.uint8)
-    ext.stratified_cells(xyz, ends, rows, window_size, bool(shifted), cells, listed, words[-1:])
+    ext.stratified_cells(xyz, ends, rows, window_size, shifted, cells, listed, words[-1:])
     # A window is named by the one of its entries that the index keeps.
     rule = identity_rule(3, xyz.device)
     windows = neighbor_table(cells, rule, cells, build_index(cells)).view(-1)
@@ -85,6 +111,4 @@ def stratified_pairs(
     ext.list_stratified_pairs(
         windows, *members, offsets, xyz, window_size, quant_size, length, queries, keys, rel_idx
     )
-    pairs = PairList.from_offsets(offsets, keys, count, rel_idx)
-    pairs._queries, pairs._sizes = queries, (window_size, quant_size)
-    return pairs
+    return offsets, queries, own(keys), rel_idx

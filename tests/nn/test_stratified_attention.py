@@ -61,3 +61,22 @@ def test_it_builds_from_a_config_and_checks_its_pairs():
         layer(torch.randn(89, 8), stratified_pairs(*cloud(), 0.5, 0.25))
     with pytest.raises(ValueError, match=r"num_heads \(3\) must divide channels \(8\)"):
         StratifiedAttention(8, 3, *SIZES)
+
+
+def test_one_compiled_graph_serves_any_cloud(device):
+    layer = StratifiedAttention(8, 2, *SIZES, rel_key=False).to(device)
+
+    def block(features, *given):
+        pairs = stratified_pairs(*given, *SIZES)
+        return layer(layer(features, pairs), pairs)
+
+    learnt = list(layer.parameters())
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for count, stance in ((90, "default"), (61, "fail_on_recompile")):
+        given = torch.randn(count, 8), torch.rand(count, 3), torch.tensor([count]), torch.arange(9)
+        given = [x.to(device) for x in given]
+        with torch.compiler.set_stance(stance):
+            outs = compiled(*given), block(*given)
+        assert_close(*outs)
+        assert_close(*(torch.autograd.grad(out.square().sum(), learnt) for out in outs))
