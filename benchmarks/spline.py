@@ -4,6 +4,7 @@ import functools
 import importlib
 import math
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,13 +62,17 @@ def _peak_mib(step: Step, device: str) -> float:
 
 
 def _compare(steps: dict[str, Step], device: str, repeats: int) -> Row:
-    """Times the steps, once their results and first gradients are seen to agree."""
-    results = steps["mmsparse"](0)
-    for name in steps.keys() - {"mmsparse"}:
-        for ours, theirs in zip(results[:2], steps[name](0), strict=False):
+    """Checks that results and first gradients agree. A CPU step of seconds is timed just once."""
+    results, once = steps["mmsparse"](0), {}
+    for name in list(steps)[1:]:
+        start = time.perf_counter()
+        wanted = steps[name](0)
+        if (seconds := time.perf_counter() - start) > 5 and device == "cpu":
+            once[name] = 1e3 * seconds
+        for ours, theirs in zip(results[:2], wanted, strict=False):
             require_close(f"the result beside {name}", ours, theirs, 1e-3)
-    times = wall_ms(steps, device, repeats)
-    row = {f"{name} ms": ms for name, ms in times.items()}
+    times = once | wall_ms({n: step for n, step in steps.items() if n not in once}, device, repeats)
+    row = {f"{name} ms": times[name] for name in steps}
     row |= {f"x {name}": ms / times["mmsparse"] for name, ms in times.items() if name != "mmsparse"}
     row["peak MiB"] = _peak_mib(steps["mmsparse"], device)
     return row | {"results MiB": sum(result.nbytes for result in results) / 2**20}
@@ -90,9 +95,7 @@ def sampling(device: str, repeats: int, side: int = SIDE) -> Iterator[Row]:
                 steps["grid_sample"] = training_step(
                     op, grad, x, grid.flip(-1) * 2 / (side - 1) - 1
                 )
-            slow = device == "cpu" and order > 1
-            row = _compare(steps, device, 1 if slow else repeats)
-            yield {"case": f"{name}, order {order}, {kind}", **row}
+            yield {"case": f"{name}, order {order}, {kind}", **_compare(steps, device, repeats)}
 
 
 def _frustum_points(batch: int, cameras: int, bins: int, image: tuple[int, int]) -> Tensor:

@@ -38,6 +38,7 @@ class _MapReader(nn.Module):
         """The map at places in metres. It holds its values up to the range's edge, and 0 beyond."""
         (dx, dy), (x0, y0, *_) = self._cell_size(bev), self.point_range
         grid = torch.stack([(y - y0) / dy - 0.5, (x - x0) / dx - 0.5], -1)
+        grid = grid.to(accumulator(bev.dtype))  # float64 boxes must not make the whole map so
         return grid_pull(bev, grid, self.interpolation, "dct2", 2, self.prefilter).to(bev.dtype)
 
     def extra_repr(self) -> str:
@@ -92,7 +93,6 @@ class BEVWarp(_MapReader):
                 f"motion must have shape ({len(bev)}, 4, 4) or ({len(bev)}, 3, 3), got"
                 f" {tuple(motion.shape)}"
             )
-        # Poses are often float64, which must not make the whole map so.
         motion = motion.to(accumulator(bev.dtype))[..., None, None]
         (a, b, *_, shift_x), (c, d, *_, shift_y) = (motion[:, row].unbind(1) for row in (0, 1))
         rows, columns = (torch.arange(n, device=bev.device).to(a.dtype) for n in bev.shape[2:])

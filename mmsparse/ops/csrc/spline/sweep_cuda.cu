@@ -1,7 +1,6 @@
 // A thread takes a sample, and a block a compact tile of them. Where the tile's nodes lie close
 // together, their terms are merged in shared memory before they reach the global atomics.
 #include <climits>
-#include <cstdlib>
 
 #include "common/cuda.cuh"
 #include "spline/stencil.h"
@@ -297,11 +296,6 @@ __global__ void __launch_bounds__(kBlock, F::kOrder == 1 && !F::kSloped ? 4 : 2)
   }
 }
 
-int knob(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : otherwise;
-}
-
 Tiling choose_tiling(const Context& context, const SplineJob& job) {
   Tiling tiling = {};
   // Threads go across channels where those are adjacent, or where samples cannot fill the device.
@@ -314,13 +308,14 @@ Tiling choose_tiling(const Context& context, const SplineJob& job) {
 
   int nodes = 1;
   for (const SplineAxis& axis : job.axes) nodes *= axis.order + 1;
+  // Merging one channel takes as long as merging a group, and pays only for large stencils.
   const bool merges = job.pushed.present && job.adding == Adding::Floats && job.channels &&
-                      !tiling.lane_bits && nodes >= knob("SPLINE_NODES", 4);
+                      !tiling.lane_bits && nodes >= (job.channels > 1 ? 4 : 64);
   // The larger box stays within the 48 KB that a kernel may have without asking.
   if (merges) tiling.box_cells = nodes > 8 ? 3000 : 1536;
 
   // A run along the last axis coalesces. Beyond that, the squarer a tile, the fewer its nodes.
-  const int run_bits = knob("SPLINE_RUN", merges ? 4 : 5) - tiling.lane_bits;
+  const int run_bits = (merges ? 4 : 5) - tiling.lane_bits;
   for (int threads = 1 << tiling.lane_bits; threads < kBlock; threads *= 2) {
     const auto has_room = [&](int axis) { return job.samples[axis] > 1 << tiling.bits[axis]; };
     int grown = 2;
