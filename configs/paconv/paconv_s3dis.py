@@ -1,5 +1,5 @@
 # PAConv on S3DIS, tested on Area 5. It follows mmdetection3d's recipe for the variant on the fused
-# op at one GPU's batch size, with AdamW in the place of SGD.
+# op at one GPU's batch size.
 # "${name}" stands for the value of `name`, after --cfg-options have been applied.
 
 classes = [
@@ -56,5 +56,5 @@ metric = dict(type="SegmentationMetric", classes="${classes}")
 epochs = 200
 batch_size = 8
 val_interval = 100000
-optimizer = dict(type="AdamW", lr=0.002, weight_decay=0.01)
+optimizer = dict(type="SGD", lr=0.2, momentum=0.9, weight_decay=0.0001)
 schedule = dict(type="OneCycle", peak=1, rise=0, end=0.01, peak_beta=0.9)  # a plain cosine

@@ -16,5 +16,6 @@ model = dict(
     )
 )
 
+amp = False  # 16-bit linear layers cost the host more whenever the count of points is new
 optimizer = dict(lr=0.0005, weight_decay=0.01, clip_norm=10)
 schedule = dict(_delete_=True, type="OneCycle", peak=10, rise=0.1, end=0.01)

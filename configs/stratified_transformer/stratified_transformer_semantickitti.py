@@ -16,6 +16,7 @@ model = dict(
     )
 )
 
+amp = False  # 16-bit linear layers cost the host more whenever the count of points is new
 # Attention turns unstable at the rates that suit convolutions.
 optimizer = dict(lr=0.0001, betas=[0.9, 0.95], weight_decay=0.01, clip_norm=1)
 schedule = dict(_delete_=True, type="OneCycle", peak=10, rise=0.1, end=0.01)

@@ -76,7 +76,9 @@ def test_minkunet_is_still_replayed():
 @each_backbone
 def test_a_small_model_learns_a_scene(name):
     model, scenes = build(name)
-    sample = scenes[0]
+    scene = scenes[0]
+    kept = (scene["point_labels"] != 0) | (np.arange(len(scene["points"])) % 5 == 0)  # less ground
+    sample = {key: scene[key][kept] for key in ("points", "point_labels")}
     inputs = model.prepare(Batch.pack([sample]))
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     for _ in range(30):
