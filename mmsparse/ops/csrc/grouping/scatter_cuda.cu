@@ -80,7 +80,7 @@ bool scatters_directly(const Context& context, const ColumnJob& job) {
   const int64_t rounds = ceil_div(job.length * job.fan, kRound);
   const double blocks = double(job.groups) * job.channels * plan.ranges;
   return plan.ranges < 1 << 16 && rounds <= 256 * plan.warps &&
-         blocks * (rounds + 1) <= 2048 * context.multiprocessors;
+         blocks * (rounds + 1) <= 768 * context.multiprocessors;
 }
 
 void scatter_columns(const Context& context, const ColumnJob& job) {

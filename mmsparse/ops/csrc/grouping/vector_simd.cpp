@@ -1,5 +1,7 @@
 // The steps of vector attention. Vectors are as wide as the count of groups allows, so that a
 // vector of weights serves every repeat of the groups along the channels.
+#pragma GCC optimize("O2")  // the vectors are explicit, and O3 only doubles the time to compile
+
 #include <algorithm>
 #include <limits>
 
@@ -7,6 +9,19 @@
 #include "grouping/jobs.h"
 
 namespace mmsparse::MMS_ISA {
+#ifdef __AVX512F__
+// Groups seldom fill 16 lanes, and memory sets the pace, so one build serves both.
+void subtract_rows(const Context& context, const SubtractJob& job) {
+  avx2::subtract_rows(context, job);
+}
+void scatter_rows(const Context& context, const NeighbourJob& job, const void* rows, void* sums) {
+  avx2::scatter_rows(context, job, rows, sums);
+}
+void aggregate(const Context& context, const AggregateJob& job) { avx2::aggregate(context, job); }
+void aggregate_backward(const Context& context, const AggregateJob& job) {
+  avx2::aggregate_backward(context, job);
+}
+#else
 namespace {
 
 template <class T, int W>
@@ -123,7 +138,7 @@ template <class Body>
 void dispatch(const AggregateJob& job, Body body) {
   dispatch_cpu_floating(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kWide = std::min(8, Simd<T>::kLanes), kHalf = kWide / 2;
+    constexpr int kWide = sizeof(T) == 4 ? Simd<T>::kLanes : 2, kHalf = std::max(2, kWide / 2);
     const int sizes = job.groups | job.channels;
     if (sizes % kWide == 0) return body(Aggregation<T, kWide>{{}, job});
     if (sizes % kHalf == 0) return body(Aggregation<T, kHalf>{{}, job});
@@ -223,4 +238,5 @@ void aggregate_backward(const Context& context, const AggregateJob& job) {
   });
 }
 
+#endif
 }  // namespace mmsparse::MMS_ISA
