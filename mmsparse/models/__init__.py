@@ -4,8 +4,14 @@ from mmsparse.models.anchor_head import AnchorHead
 from mmsparse.models.base import Model
 from mmsparse.models.batch import Batch
 from mmsparse.models.bev import BEVBackbone, BEVNeck
+from mmsparse.models.center_head import CenterHead
 from mmsparse.models.minkunet import MinkUNet
+from mmsparse.models.paconv_net import PAConvNet
+from mmsparse.models.pillar_encoder import PillarEncoder
+from mmsparse.models.point_transformer import PointTransformer
+from mmsparse.models.point_transformer_v3 import PointTransformerV3
 from mmsparse.models.sparse_encoder import SparseEncoder
+from mmsparse.models.stratified_transformer import StratifiedTransformer
 from mmsparse.models.voxel_detector import VoxelDetector
 from mmsparse.models.voxel_segmentor import VoxelSegmentor
 
@@ -14,17 +20,15 @@ __all__ = [
     "BEVBackbone",
     "BEVNeck",
     "Batch",
+    "CenterHead",
     "MinkUNet",
     "Model",
+    "PAConvNet",
+    "PillarEncoder",
+    "PointTransformer",
+    "PointTransformerV3",
     "SparseEncoder",
+    "StratifiedTransformer",
     "VoxelDetector",
     "VoxelSegmentor",
 ]
-
-# isort: off
-from ._exports_pointmodels import *  # noqa: F403
-from ._exports_pointmodels import __all__ as _pointmodels
-from ._exports_zoo import *  # noqa: F403
-from ._exports_zoo import __all__ as _zoo
-
-__all__ += _pointmodels + _zoo

@@ -9,6 +9,7 @@ from .batchwise import (
     SparseGlobalSumPool,
     SparseInstanceNorm,
 )
+from .bev import BEVBoxSampler, BEVPool, BEVWarp
 from .blocks import SparseBasicBlock, SparseConvModule
 from .conv import (
     SparseChannelwiseConv,
@@ -23,14 +24,32 @@ from .conv import (
 )
 from .graphed import GraphedInference
 from .layer import SparseModule, prefetch_maps
+from .paconv import AssignScoreWithK, PAConv
+from .pointnet import FeaturePropagation, SetAbstraction
 from .points import SparseInterpolate, SparseQuantize, SparseSlice
 from .pool import SparseAvgPool, SparseMaxPool, SparseMaxPool3d, SparsePoolTranspose, SparseSumPool
 from .sequential import SparseSequential
+from .serialized_attention import SerializedAttention, SerializedPatches
 from .sites import SparsePrune, SparseUnion
+from .spline import GridPull, GridPush
+from .stratified import StratifiedAttention
 from .sync_norm import SparseBatchNorm, SparseSyncBatchNorm
+from .vector_attention import PointTransformerAttention
 
 __all__ = [
+    "AssignScoreWithK",
+    "BEVBoxSampler",
+    "BEVPool",
+    "BEVWarp",
+    "FeaturePropagation",
     "GraphedInference",
+    "GridPull",
+    "GridPush",
+    "PAConv",
+    "PointTransformerAttention",
+    "SerializedAttention",
+    "SerializedPatches",
+    "SetAbstraction",
     "SparseAvgPool",
     "SparseBasicBlock",
     "SparseBatchNorm",
@@ -61,17 +80,8 @@ __all__ = [
     "SparseSumPool",
     "SparseSyncBatchNorm",
     "SparseUnion",
+    "StratifiedAttention",
     "SubMConv",
     "SubMConv3d",
     "prefetch_maps",
 ]
-
-# isort: off
-from ._exports_attention import *  # noqa: F403
-from ._exports_attention import __all__ as _attention
-from ._exports_pointmodels import *  # noqa: F403
-from ._exports_pointmodels import __all__ as _pointmodels
-from ._exports_spline import *  # noqa: F403
-from ._exports_spline import __all__ as _spline
-
-__all__ += _attention + _pointmodels + _spline

@@ -2,6 +2,7 @@
 
 from mmsparse.datasets.transforms.mixing import LaserMix, PolarMix
 from mmsparse.datasets.transforms.objects import JitterObjects, PasteObjects
+from mmsparse.datasets.transforms.points import DropColor, JitterPoints, RandomBlock
 from mmsparse.datasets.transforms.scene import (
     FilterRange,
     RandomChoice,
@@ -12,24 +13,17 @@ from mmsparse.datasets.transforms.scene import (
 )
 
 __all__ = [
+    "DropColor",
     "FilterRange",
     "JitterObjects",
+    "JitterPoints",
     "LaserMix",
     "PasteObjects",
     "PolarMix",
+    "RandomBlock",
     "RandomChoice",
     "RandomFlip",
     "RandomRotate",
     "RandomScale",
     "ShufflePoints",
 ]
-
-# isort: off
-from ._exports_pointmodels import *  # noqa: F403
-from ._exports_pointmodels import __all__ as _pointmodels
-from ._exports_zoo import *  # noqa: F403
-from ._exports_zoo import __all__ as _zoo
-from ._exports_owndata import *  # noqa: F403
-from ._exports_owndata import __all__ as _owndata
-
-__all__ += _pointmodels + _zoo + _owndata

@@ -1,3 +1,0 @@
-from mmsparse.datasets.folder import FolderDataset
-
-__all__ = ["FolderDataset"]

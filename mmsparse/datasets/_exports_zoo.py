@@ -1,3 +1,0 @@
-from mmsparse.datasets.nuscenes import NuScenesDataset
-
-__all__ = ["NuScenesDataset"]

@@ -1,3 +1,0 @@
-from mmsparse.evaluation.nuscenes import NuScenesMetric
-
-__all__ = ["NuScenesMetric"]

@@ -1,3 +1,0 @@
-from .stratified import StratifiedAttention
-
-__all__ = ["StratifiedAttention"]
