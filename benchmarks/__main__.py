@@ -29,7 +29,7 @@ from . import (
 from .scans import Scans
 from .setting import Setting
 
-GPU_SUITES = {
+GPU_SUITES: dict[str, Any] = {
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,
     "gpu-layers": layers.gpu_layers,

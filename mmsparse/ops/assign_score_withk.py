@@ -73,5 +73,7 @@ def assign_score_withk(
     if not tracing():
         return AssignScoreWithK.apply(scores, point_features, center_features, knn_idx, aggregate)
     # A compiled graph runs without autocast, so its casts must be traced.
-    inputs, dtype = in_one_type(scores, point_features, center_features, autocast=True)
-    return as_type(_mix(*inputs, knn_idx, aggregate), dtype)
+    (scores, ends, centres), dtype = in_one_type(
+        scores, point_features, center_features, autocast=True
+    )
+    return as_type(_mix(scores, ends, centres, knn_idx, aggregate), dtype)

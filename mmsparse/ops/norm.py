@@ -230,8 +230,8 @@ def _traced(x: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tenso
         return _norm_op(x, *norm[:8], residual, relu)[0]
     stored = norm.running_mean, norm.running_var, norm.num_batches_tracked
     mean, variance, batches = _copies(stored)  # autograd keeps the inputs, and these will change
-    options = norm.eps, True, norm.momentum, batches
-    out, _, *updated = _norm_op(x, *norm[:2], mean, variance, *options, residual, relu)
+    copied = norm._replace(running_mean=mean, running_var=variance, num_batches_tracked=batches)
+    out, _, *updated = _norm_op(x, *copied[:8], residual, relu)
     for old, new in zip(stored, updated, strict=True):
         if old is not None:
             old.copy_(new)

@@ -116,9 +116,9 @@ class QueryAndGroup(nn.Module):
             results = [grouping_operation(features, idx)]
         else:
             joined = xyz if features is None else torch.cat((xyz, features), 1)
-            inputs, dtype = in_one_type(joined, center_xyz)
+            (joined, centres), dtype = in_one_type(joined, center_xyz)
             unit = self.max_radius if self.normalize_xyz else 1
-            results = [as_type(_group_around(*inputs, idx, unit), dtype)]
+            results = [as_type(_group_around(joined, centres, idx, unit), dtype)]
         if self.return_grouped_xyz:
             results.append(grouping_operation(xyz, idx))
         if self.return_unique_cnt:

@@ -108,5 +108,5 @@ def vector_aggregate(
     idx = int32s("idx", idx, ("m", "K"))
     floats("position", position, (*idx.shape, channels))
     floats("weight", weight, (*idx.shape, "g"))
-    inputs, dtype = in_one_type(value, position, weight, autocast=True)
-    return as_type(_aggregate(*inputs, idx, softmax), dtype)
+    (value, position, weight), dtype = in_one_type(value, position, weight, autocast=True)
+    return as_type(_aggregate(value, position, weight, idx, softmax), dtype)

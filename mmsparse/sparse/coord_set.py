@@ -181,7 +181,8 @@ class CoordSet:
         bounds = (self.batch_size, *shape) if shape else ()
         if tracing():
             self.check()
-            coords = reach_sites(self.coords, *rule.to_outputs, bounds, rule.fan_out)
+            offsets, stride, divide = rule.to_outputs
+            coords = reach_sites(self.coords, offsets, stride, divide, bounds, rule.fan_out)
             return CoordSet(coords, shape or None, self.batch_size, check=False)
         index = self._indexed() if self._unchecked else None
         ranking = rank_sites(self.coords, rule.to_outputs, bounds, self._count, rule.fan_out, index)
