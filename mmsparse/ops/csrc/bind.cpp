@@ -27,6 +27,7 @@ namespace {
 // Handed over by ext_loader, and kept until the process ends.
 struct Torch {
   py::handle tensor_type, to_dlpack, allocate, current_stream, threads;
+  py::handle dispatch_name, plain_dispatch, is_neg;
   const dlpack::ExchangeApi* exchange = nullptr;
 } torch;
 
@@ -57,10 +58,8 @@ void read_view(const dlpack::View& view, Tensor& tensor) {
   }
 }
 
-void read_tensor(py::handle object, Tensor& tensor) {
-  if (!torch.tensor_type) fail<std::runtime_error>("load _ext through mmsparse.ops.ext_loader");
-  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())))
-    fail<TypeError>("expected a torch.Tensor, got ", Py_TYPE(object.ptr())->tp_name);
+// Torch refuses meta, sparse, nested and quantised tensors here.
+void export_view(py::handle object, Tensor& tensor) try {
   if (torch.exchange) {
     dlpack::View view;
     if (torch.exchange->view(object.ptr(), &view)) throw py::error_already_set();
@@ -68,6 +67,31 @@ void read_tensor(py::handle object, Tensor& tensor) {
   }
   const py::capsule capsule = torch.to_dlpack(object);
   read_view(*capsule.get_pointer<dlpack::View>(), tensor);
+} catch (const py::error_already_set& error) {
+  if (!error.matches(PyExc_Exception)) throw;
+  const std::string reason = py::str(error.value());
+  fail<TypeError>("expected a dense tensor in CPU or CUDA memory: ",
+                  reason.substr(0, reason.find('\n')));
+}
+
+void read_tensor(py::handle object, Tensor& tensor) {
+  if (!torch.tensor_type) fail<std::runtime_error>("load _ext through mmsparse.ops.ext_loader");
+  PyTypeObject* const type = Py_TYPE(object.ptr());
+  if (const py::handle own = reinterpret_cast<PyObject*>(type); !own.is(torch.tensor_type)) {
+    if (!PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())))
+      fail<TypeError>("expected a torch.Tensor, got ", type->tp_name);
+    // Such a class keeps its values elsewhere or nowhere, and yet may give an address.
+    if (!py::getattr(own, torch.dispatch_name).is(torch.plain_dispatch))
+      fail<TypeError>("expected a dense tensor in CPU or CUDA memory, got a ", type->tp_name);
+  }
+  export_view(object, tensor);
+  // DLPack has no word for the lazy sign of views such as z.conj().imag.
+  if (tensor.dtype <= DType::Float64) {
+    const auto negated =
+        py::reinterpret_steal<py::object>(PyObject_CallOneArg(torch.is_neg.ptr(), object.ptr()));
+    if (!negated) throw py::error_already_set();
+    if (negated.ptr() == Py_True) fail("cannot read a lazily negated view: call resolve_neg()");
+  }
 }
 
 Host::Loan allocate_scratch(int64_t bytes, int device) {
@@ -97,6 +121,9 @@ void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, p
             py::object current_stream, py::object threads) {
   torch = {tensor_type.release(), to_dlpack.release(), allocate.release(), current_stream.release(),
            threads.release()};
+  torch.dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
+  torch.plain_dispatch = py::getattr(torch.tensor_type, torch.dispatch_name).release();
+  torch.is_neg = py::getattr(torch.tensor_type, "is_neg").release();
   if (PyCapsule_IsValid(exchange.ptr(), "dlpack_exchange_api")) {
     const auto* api = exchange.cast<py::capsule>().get_pointer<dlpack::ExchangeApi>();
     if (api->major == 1 && api->view && api->allocate) torch.exchange = api;

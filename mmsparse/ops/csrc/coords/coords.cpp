@@ -113,6 +113,7 @@ void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets
   job.bounds = read_bounds(call, bounds, job.coords.columns);
   if (index) job.fault = read_index(call, index, coords.shape[0]).entries + (index.shape[0] - 1);
   call.check(most >= 0 && most <= kMaxTableSize, "cannot hold ", most, " sites");
+  most = std::min(most, coords.shape[0] * job.rule.volume);
   int64_t entries = 32;
   while (entries < most + most / 4 && entries < kMaxEntries) entries *= 2;
   const int64_t index_bytes = entries * sizeof(SiteIndex::Entry);
