@@ -61,7 +61,7 @@ class BEVBoxSampler(_MapReader):
     ) -> Tensor:
         self._cell_size(bev)
         check_floating("boxes", boxes)
-        if boxes.dim() != 3 or len(boxes) != len(bev) or boxes.shape[2] < 7:
+        if boxes.dim() != 3 or boxes.shape[0] != bev.shape[0] or boxes.shape[2] < 7:
             raise ValueError(f"boxes must have shape ({len(bev)}, G, 7), got {tuple(boxes.shape)}")
         x, y, _, length, width, _, yaw = boxes[..., :7].to(accumulator(boxes.dtype)).unbind(-1)
         cos, sin = yaw.cos() / 2, yaw.sin() / 2
@@ -88,7 +88,7 @@ class BEVWarp(_MapReader):
     ) -> Tensor:
         (dx, dy), (x0, y0, *_) = self._cell_size(bev), self.point_range
         check_floating("motion", motion)
-        if motion.shape not in ((len(bev), 3, 3), (len(bev), 4, 4)):
+        if motion.shape not in ((bev.shape[0], 3, 3), (bev.shape[0], 4, 4)):
             raise ValueError(
                 f"motion must have shape ({len(bev)}, 4, 4) or ({len(bev)}, 3, 3), got"
                 f" {tuple(motion.shape)}"

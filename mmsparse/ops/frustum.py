@@ -10,10 +10,18 @@ from .arguments import reals
 from .autograd import first_order
 from .ext_loader import ext
 from .interpolate import _gather, _scatter
+from .library import operator
 from .precision import accumulator, needs_widening
 from .segment import Segments
 from .spline_options import check_floating
+from .tracing import constant
 from .voxels import _grid
+
+
+@constant
+def _voxel_grid(voxel_size: Sequence[float], bounds: Sequence[float]) -> tuple[tuple, ...]:
+    """The lowest corner, the voxel's size and the number of voxels, each as x, y, z."""
+    return tuple(map(tuple, _grid(voxel_size, bounds)))
 
 
 class FrustumCells:
@@ -28,27 +36,40 @@ class FrustumCells:
         voxel_size: Sequence[float],
         point_range: Sequence[float],  # x0, y0, z0, x1, y1, z1
     ) -> None:
-        grid = _grid(voxel_size, point_range)
+        low, size, extents = _voxel_grid(voxel_size, point_range)
         points = reals("points", points, ("B", "N", "D", "H", "W", 3))
-        self._frustum, self._extents = points.shape[:-1], grid.extents
-        ids = torch.arange(len(points), device=points.device).view(-1, 1, 1, 1, 1)
-        count = len(points)
+        self._frustum, self._extents = points.shape[:-1], extents
+        ids = torch.arange(points.shape[0], device=points.device).view(-1, 1, 1, 1, 1)
+        count = points.shape[0]
         for axis in (1, 0, 2):  # the order of a channels-last map whose heights are stacked
             # Dividing by a tensor rounds alike on every device.
-            cell = (points[..., axis] - grid.low[axis]) / points.new_full((), grid.size[axis])
-            inside = (cell >= 0) & (cell < grid.extents[axis]) & (ids >= 0)
-            ids = torch.where(inside, ids * grid.extents[axis] + cell.long(), -1)
-            count *= grid.extents[axis]
+            cell = (points[..., axis] - low[axis]) / points.new_full((), size[axis])
+            inside = (cell >= 0) & (cell < extents[axis]) & (ids >= 0)
+            ids = torch.where(inside, ids * extents[axis] + cell.long(), -1)
+            count *= extents[axis]
         self._segments = Segments(ids.movedim(2, -1).flatten(), count)
 
     def __repr__(self) -> str:
         return f"FrustumCells({tuple(self._frustum)} in {tuple(self._extents)} voxels)"
 
 
+@operator(lambda weights, **_: weights.new_empty(weights.shape), name="_bev_pool_depth_grad")
 def _depth_grad(rows: Tensor, grad: Tensor, segments: Segments, weights: Tensor) -> Tensor:
-    out = torch.empty_like(weights)
-    ext.bev_pool_depth_grad(rows, grad, segments.ids.view_as(weights), out)
+    out = weights.new_empty(weights.shape)
+    ext.bev_pool_depth_grad(
+        rows.contiguous(), grad.contiguous(), segments.ids.view_as(weights), out
+    )
     return out
+
+
+def _traced_backward(
+    grad: Tensor, needed: Sequence[bool], rows: Tensor, weights: Tensor, segments: Segments
+) -> tuple[Tensor | None, Tensor | None]:
+    ops = torch.ops.mmsparse
+    return (
+        ops.weighted_gather(grad, segments.ids.view_as(weights), weights) if needed[0] else None,
+        ops._bev_pool_depth_grad(rows, grad, *segments._parts(), weights) if needed[1] else None,
+    )
 
 
 class _Pool(torch.autograd.Function):
@@ -68,6 +89,16 @@ class _Pool(torch.autograd.Function):
             _depth_grad(rows, grad, ctx.segments, weights) if for_weights else None,
             None,
         )
+
+
+@operator(
+    lambda rows, segments, **_: rows.new_empty(segments.count, rows.shape[1]),
+    ("rows", "weights"),
+    name="bev_pool",
+    backward=_traced_backward,
+)
+def _pooled(rows: Tensor, weights: Tensor, segments: Segments) -> Tensor:
+    return _Pool.apply(rows.contiguous(), weights.contiguous(), segments)
 
 
 def bev_pool(
@@ -94,8 +125,8 @@ def bev_pool(
         )
     if needs_widening(features):
         return bev_pool(features.float(), depth, cells).to(features.dtype)
-    rows = features.movedim(2, -1).flatten(0, -2).contiguous()
-    weights = depth.movedim(2, -1).reshape(len(rows), bins).to(accumulator(rows.dtype))
-    out = _Pool.apply(rows, weights.contiguous(), cells._segments)
+    rows = features.movedim(2, -1).flatten(0, -2)
+    weights = depth.movedim(2, -1).reshape(rows.shape[0], bins).to(accumulator(rows.dtype))
+    out = _pooled(rows, weights, cells._segments)
     x, y, z = cells._extents
     return out.view(batch, y, x, z * rows.shape[1]).permute(0, 3, 1, 2)

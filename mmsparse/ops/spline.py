@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
+from .library import operator
 from .precision import accumulator, autocast_dtype
 from .spline_options import PerAxis, Sampling, check_floating, read_sampling, read_shape
 from .spline_prefilter import prefiltered
@@ -37,10 +38,16 @@ def _allocate_like(like: Tensor, grid: Tensor) -> Tensor:
     return _allocate(like, like.shape, grid.shape[-1])
 
 
+def _pulled_like(input: Tensor, grid: Tensor, sampling: Sampling, traced: bool = True) -> Tensor:
+    sizes, dims = grid.shape, len(sampling.orders)
+    shape = (*sizes[: -dims - 1], input.shape[-dims - 1], *sizes[-dims - 1 : -1])
+    if sampling.sloped:
+        return input.new_empty(*shape, dims)
+    return input.new_empty(shape) if traced else _allocate(input, shape, dims)
+
+
 def _pull(field: Tensor, grid: Tensor, sampling: Sampling) -> Tensor:
-    *sizes, dims = grid.shape
-    shape = (*sizes[:-dims], field.shape[-dims - 1], *sizes[-dims:])
-    out = field.new_empty(*shape, dims) if sampling.sloped else _allocate(field, shape, dims)
+    out = _pulled_like(field, grid, sampling, traced=False)
     ext.spline_sweep(grid, field, None, out, None, None, *sampling, False)
     return out
 
@@ -72,7 +79,7 @@ def _push_backward(
 def _differentiable_grad_grid(
     field: Tensor, values: Tensor, grid: Tensor, sampling: Sampling
 ) -> Tensor:
-    slopes = _slopes(field, grid, sampling._replace(sloped=True))
+    slopes = _pulled(field, grid, sampling._replace(sloped=True))
     return (slopes * values.unsqueeze(-1)).sum(-grid.shape[-1] - 2)
 
 
@@ -124,7 +131,63 @@ class _Push(torch.autograd.Function):
         )
 
 
-_pulled, _slopes, _pushed = map(direct_apply, (_Pull, _Slopes, _Push))
+_apply_pull, _apply_slopes, _apply_push = map(direct_apply, (_Pull, _Slopes, _Push))
+
+
+def _gradients_like(
+    input: Tensor, grid: Tensor, for_input: bool, for_grid: bool, **_: Any
+) -> tuple[Tensor, Tensor]:
+    return (
+        input.new_empty(input.shape if for_input else 0),
+        grid.new_empty(grid.shape if for_grid else 0),
+    )
+
+
+@operator(_gradients_like, name="_spline_backward")
+def _gradients(
+    grad: Tensor,
+    input: Tensor,
+    grid: Tensor,
+    sampling: Sampling,
+    of_push: bool,
+    for_input: bool,
+    for_grid: bool,
+) -> tuple[Tensor, Tensor]:
+    """The backward pass of a traced pull or push. A gradient that is not wanted is empty."""
+    backward = _push_backward if of_push else _pull_backward
+    grad_input, grad_grid = backward(grad, input, grid, sampling, for_input, for_grid)
+    return (
+        input.new_empty(0) if grad_input is None else grad_input,
+        grid.new_empty(0) if grad_grid is None else grad_grid,
+    )
+
+
+def _traced_backward(
+    grad: Tensor,
+    needed: Sequence[bool],
+    input: Tensor,
+    grid: Tensor,
+    sampling: Sampling,
+    shape: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.mmsparse._spline_backward(
+        grad, input, grid, *sampling, shape is not None, *needed
+    )
+
+
+@operator(_pulled_like, ("input", "grid"), name="spline_pull", backward=_traced_backward)
+def _pulled(input: Tensor, grid: Tensor, sampling: Sampling) -> Tensor:
+    return (_apply_slopes if sampling.sloped else _apply_pull)(input, grid, sampling)
+
+
+@operator(
+    lambda input, shape, **_: input.new_empty(shape),
+    ("input", "grid"),
+    name="spline_push",
+    backward=_traced_backward,
+)
+def _pushed(input: Tensor, grid: Tensor, shape: Sequence[int], sampling: Sampling) -> Tensor:
+    return _apply_push(input, grid, shape, sampling)
 
 
 def _grid_dims(grid: Tensor) -> int:
@@ -146,7 +209,9 @@ def _align(input: Tensor, grid: Tensor, with_samples: bool) -> tuple[Tensor, Ten
         raise ValueError(f"input needs {dims} axes or more for this grid, got {tuple(input.shape)}")
     if input.device != grid.device:
         raise ValueError(f"input is on {input.device}, but grid is on {grid.device}")
-    dtype = input.dtype if input.dtype is grid.dtype else torch.result_type(input, grid)
+    dtype = (
+        input.dtype if input.dtype is grid.dtype else torch.promote_types(input.dtype, grid.dtype)
+    )
     wide = accumulator(dtype)
     if dtype is not wide and autocast_dtype(input):
         dtype = wide
@@ -187,7 +252,7 @@ def _is_bare(input: Tensor, grid: Tensor) -> bool:
 def _needs_no_aligning(input: Tensor, grid: Tensor, dims: int) -> bool:
     """The usual call, told quickly: a linear pull takes the GPU less time than it takes Python."""
     return (
-        type(input) is Tensor
+        isinstance(input, Tensor)
         and input.dtype is grid.dtype is torch.float32
         and input.is_cuda is grid.is_cuda
         and len(ours := input.shape) == len(theirs := grid.shape) == dims + 2
@@ -196,13 +261,12 @@ def _needs_no_aligning(input: Tensor, grid: Tensor, dims: int) -> bool:
 
 
 def _read(input: Tensor, grid: Tensor, sampling: Sampling, prefilter: bool) -> Tensor:
-    apply = _slopes if sampling.sloped else _pulled
     if not prefilter and _needs_no_aligning(input, grid, len(sampling.orders)):
-        return apply(input, grid, sampling)
+        return _pulled(input, grid, sampling)
     field, points, dtype = _align(input, grid, with_samples=False)
     if prefilter and max(sampling.orders) > 1:
         field = prefiltered(field, sampling)
-    return _finish(apply(field, points, sampling), dtype, _is_bare(input, grid))
+    return _finish(_pulled(field, points, sampling), dtype, _is_bare(input, grid))
 
 
 def grid_pull(
@@ -240,7 +304,8 @@ def grid_grad(
     gradient then uses them too, and so is not the derivative of this result.
     """
     sampling = read_sampling(_grid_dims(grid), interpolation, bound, extrapolate)
-    return _read(input, grid, sampling._replace(sloped=True, absolute=bool(abs)), prefilter)
+    sloped = Sampling(sampling.orders, sampling.bounds, sampling.extrapolate, True, bool(abs))
+    return _read(input, grid, sloped, prefilter)
 
 
 def grid_push(

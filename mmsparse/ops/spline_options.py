@@ -3,9 +3,11 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from .tracing import size, tracing
 
 PerAxis = int | str | Sequence[int | str]  # a short list repeats its last item
 
@@ -25,13 +27,28 @@ _BOUNDS = {name: code for code, names in enumerate(_BOUND_NAMES) for name in nam
 
 
 class Sampling(NamedTuple):
-    """The options of a call, as the kernels take them."""
+    """The options of a call, as the kernels take them. It acts as a `Composite`."""
 
     orders: tuple[int, ...]
     bounds: tuple[int, ...]
     extrapolate: int
     sloped: bool = False  # the weights are replaced by their spatial gradient
     absolute: bool = False
+
+    _PARTS = (  # type: ignore[misc]
+        ("int[]", "orders"),
+        ("int[]", "bounds"),
+        ("int", "extrapolate"),
+        ("bool", "sloped"),
+        ("bool", "absolute"),
+    )
+
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    @classmethod
+    def _of_parts(cls, orders: list[int], bounds: list[int], *others: Any) -> "Sampling":
+        return cls(tuple(orders), tuple(bounds), *others)
 
 
 def _code(name: str, value: object, codes: Mapping[str, int]) -> int:
@@ -72,7 +89,7 @@ _remembered_sampling = functools.lru_cache(256, typed=True)(_read_sampling)
 def read_sampling(
     axes: int, interpolation: PerAxis, bound: PerAxis, extrapolate: bool | int = False
 ) -> Sampling:
-    plain = type(interpolation) in (str, int) and type(bound) in (str, int)
+    plain = type(interpolation) in (str, int) and type(bound) in (str, int) and not tracing()
     read = _remembered_sampling if plain and isinstance(extrapolate, int) else _read_sampling
     return read(axes, interpolation, bound, extrapolate)
 
@@ -89,10 +106,10 @@ def prefilter_bounds(sampling: Sampling) -> tuple[int, ...]:
 
 def read_shape(shape: Sequence[int], axes: int | None = None) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape))
+        sizes = tuple(map(size, shape))
     except TypeError:
         raise TypeError(f"shape must be a sequence of integers, got {shape!r}") from None
-    if not sizes or min(sizes) < 0 or axes not in (None, len(sizes)):
+    if not sizes or any(one < 0 for one in sizes) or axes not in (None, len(sizes)):
         raise ValueError(f"shape needs a size of 0 or more for {axes or 'its'} axes, got {shape!r}")
     return sizes
 

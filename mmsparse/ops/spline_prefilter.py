@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from .ext_loader import ext
+from .library import operator
 from .precision import SIXTEEN_BIT
 from .spline_options import PerAxis, Sampling, check_floating, prefilter_bounds, read_sampling
+from .tracing import tracing
 
 
 def _solve(source: Tensor, sampling: Sampling, transposed: bool, inplace: bool) -> Tensor:
@@ -34,12 +36,27 @@ class _Solve(torch.autograd.Function):
         return _Solve.apply(grad, *ctx.adjoint, False), None, None, None
 
 
+def _traced_backward(
+    grad: Tensor, _: Any, x: Tensor, sampling: Sampling, transposed: bool
+) -> list[Tensor]:
+    return [torch.ops.mmsparse.spline_prefilter(grad, *sampling, not transposed)]
+
+
+@operator(
+    lambda x, **_: x.new_empty(x.shape), ("x",), name="spline_prefilter", backward=_traced_backward
+)
+def _solved(x: Tensor, sampling: Sampling, transposed: bool) -> Tensor:
+    return _Solve.apply(x, sampling, transposed, False)
+
+
 def prefiltered(x: Tensor, sampling: Sampling, inplace: bool = False) -> Tensor:
     """Filters the last axes of a float32 or float64 tensor."""
-    if inplace and x.requires_grad and torch.is_grad_enabled():
+    if not inplace:
+        return _solved(x, sampling, False)
+    if tracing() or (x.requires_grad and torch.is_grad_enabled()):
         # torch refuses to overwrite a leaf, and copy_ says so before any harm is done.
-        return x.copy_(_Solve.apply(x, sampling, False, False))
-    return _Solve.apply(x, sampling, False, inplace)
+        return x.copy_(_solved(x, sampling, False))
+    return _Solve.apply(x, sampling, False, True)
 
 
 def spline_coeff_nd(

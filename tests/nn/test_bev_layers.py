@@ -110,6 +110,22 @@ def test_frustum_cells_can_be_kept(device):
     assert layer(features[:0], depth[:0], points[:0]).shape == (0, 8, 10, 32)
 
 
+def test_layers_trace_whole_for_any_batch_size():
+    def run(bev, motion, boxes, grid):
+        warped = warp(bev, motion)
+        return sampler(warped, boxes).sum() + push(pull(warped, grid), grid).square().sum()
+
+    warp, sampler = nn.BEVWarp(RANGE), nn.BEVBoxSampler(RANGE, "cubic", prefilter=True)
+    pull, push = nn.GridPull([1, "cubic"]), nn.GridPush((6, 7), 2, "dft", prefilter=True)
+    traced = torch.compile(run, backend="eager", fullgraph=True, dynamic=True)
+    for batch, stance in ((11, "default"), (9, "fail_on_recompile")):
+        bev = torch.randn(batch, 10, 32, 4).permute(0, 3, 1, 2).requires_grad_()
+        others = torch.eye(3).repeat(batch, 1, 1), torch.rand(batch, 6, 7), torch.rand(1, 5, 8, 2)
+        with torch.compiler.set_stance(stance):
+            results = traced(bev, *others), run(bev, *others)
+        torch.testing.assert_close(*((out, *torch.autograd.grad(out, bev)) for out in results))
+
+
 def test_bad_arguments_are_named():
     features, depth, points = frustum(4)
     bev = torch.zeros(2, 3, 4, 5)
