@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    name = parser.parse_args(argv[:1] or ["--help"]).command
+    if not argv:
+        parser.exit(2, parser.format_help())
+    name = parser.parse_args(argv[:1]).command
     if name == "run":
         return import_module("mmsparse.compat.launch").run(argv[1:])
     # Idle threads that spin slow training many times over on cores that anything else wants.
