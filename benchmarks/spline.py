@@ -129,7 +129,8 @@ def pooling(device: str, repeats: int) -> Iterator[Row]:
         features = torch.randn(batch, cameras, channels, *image, device=device)
         depth = torch.rand(points.shape[:-1], device=device)
         grad = torch.randn(batch, side, side, channels, device=device).permute(0, 3, 1, 2)
-        runs = {"mmsparse": functools.partial(ops.bev_pool, cells=cells), "torch": plain}
+        ours = functools.partial(ops.bev_pool, cells=cells)
+        runs: dict[str, Callable[..., Tensor]] = {"mmsparse": ours, "torch": plain}
         steps = {name: training_step(run, grad, features, depth) for name, run in runs.items()}
         yield {
             "case": f"batch {batch}, {image[0]} x {image[1]}",

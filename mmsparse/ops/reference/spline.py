@@ -56,8 +56,8 @@ def _nodes(
                 weight = weight.abs()
             taps.append((index * math.prod(shape[axis + 1 :]), weight * sign * counts))
         axes.append(taps)
-    for taps in itertools.product(*axes):
-        indices, weights = zip(*taps, strict=True)
+    for node_taps in itertools.product(*axes):
+        indices, weights = zip(*node_taps, strict=True)
         yield functools.reduce(torch.add, indices), functools.reduce(torch.mul, weights)
 
 
