@@ -11,7 +11,7 @@ from mmsparse import ops
 from mmsparse.sparse import CoordSet, KernelSpec
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("MMSPARSE_TEST_HUGE"), reason="needs some 18 GB: set MMSPARSE_TEST_HUGE=1"
+    not os.environ.get("MMSPARSE_TEST_HUGE"), reason="needs some 20 GB: set MMSPARSE_TEST_HUGE=1"
 )
 
 CHANNELS, TAIL = 1024, 64
