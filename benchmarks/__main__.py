@@ -20,6 +20,7 @@ from . import (
     grouping,
     jobs,
     layers,
+    memory,
     networks,
     point_models,
     report,
@@ -45,6 +46,7 @@ GPU_SUITES: dict[str, Any] = {
     **search.GPU_SUITES,
     **spline.GPU_SUITES,
     **point_models.GPU_SUITES,
+    **memory.GPU_SUITES,
 }
 SUITES = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,
@@ -54,6 +56,7 @@ SUITES = GPU_SUITES | {
     **grouping.CPU_SUITES,
     **search.CPU_SUITES,
     **spline.CPU_SUITES,
+    **memory.CPU_SUITES,
 }
 
 

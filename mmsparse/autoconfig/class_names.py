@@ -7,6 +7,7 @@ from typing import Any
 
 from mmsparse.autoconfig.survey import Survey
 from mmsparse.io import read_class_names
+from mmsparse.io.text import read_text
 
 # The standard classes of LAS 1.4.
 ASPRS = {
@@ -49,7 +50,7 @@ def read_class_list(path: Path) -> dict[int, str]:
     """labelCloud's _classes.json, or lines of a number and a name, or of names counted from 0."""
     if path.suffix.lower() == ".json":
         return read_class_names(path)
-    text = path.read_text("utf-8-sig", "replace")
+    text = read_text(path)
     lines = [line.strip(" \t,;") for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):

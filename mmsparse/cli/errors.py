@@ -31,11 +31,16 @@ def guarded(command: Callable[[], int | None], debug: bool = False) -> int:
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return "out of memory" if isinstance(error, MemoryError) else str(error)
+    return "out of memory" if _is_out_of_memory(error) else str(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator: " in str(error)
 
 
 def _is_mendable(error: Exception) -> bool:
     torch = sys.modules.get("torch")
-    if torch and isinstance(error, torch.cuda.OutOfMemoryError):
+    if _is_out_of_memory(error) or (torch and isinstance(error, torch.cuda.OutOfMemoryError)):
         return True
-    return isinstance(error, FloatingPointError | ImportError | MemoryError | OSError | ValueError)
+    return isinstance(error, FloatingPointError | ImportError | OSError | ValueError)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmsparse.datasets.folder.layout import PREDICTIONS_RECORD
+from mmsparse.utils.files import append_line
 
 RECORD_VERSION = 1
 
@@ -51,8 +52,7 @@ class Outputs:
         yield path
         line = self._line(cloud, path)
         self._written.add(line)
-        with open(self._record, "a") as file:
-            file.write(f"{line}\n")
+        append_line(self._record, line)
 
     def _line(self, cloud: Path, path: Path) -> str:
         status = path.lstat()

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
             print(writer.write(path, cloud, model.predict(cloud, name=str(path))))
         except BrokenPipeError:
             raise
-        except (OSError, ValueError) as error:  # one bad file must not cost the others
+        except (FloatingPointError, OSError, ValueError) as error:  # the others go on
             if len(clouds) == 1:
                 raise
             print(f"error: {describe(error)}", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmsparse.utils.files import atomic_write, cache_dir, fingerprint
+from mmsparse.utils.files import cache_dir, fingerprint, write_cache
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
@@ -29,7 +29,7 @@ def cached_arrays(
     if arrays is None:
         arrays = build()
         try:
-            with atomic_write(path) as file:
+            with write_cache(path) as file:
                 np.savez(file, format_version=version, state=state, **arrays._asdict())
         except OSError as error:
             warnings.warn(

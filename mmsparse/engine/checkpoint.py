@@ -1,18 +1,24 @@
 """The checkpoint file. docs/training.md describes its format."""
 
 import copy
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
 
 from mmsparse import __version__
+from mmsparse.engine import tree
 from mmsparse.utils.files import StrPath, atomic_write
 
 FORMAT, VERSION = "mmsparse.checkpoint", 1
 WEIGHT_LAYOUT = "out,*kernel,in"
+
+
+class DamagedCheckpoint(ValueError):
+    pass
 
 
 def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
@@ -27,7 +33,8 @@ def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
             torch.save(_on_cpu({**header, **contents}), file)
     except (OSError, RuntimeError) as error:  # torch turns a failed write into the second
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(f"cannot write {path}: {cause}") from error
+        reason = getattr(cause, "strerror", None) or cause
+        raise OSError(f"cannot write {path}: {reason}") from error
 
 
 def _on_cpu(value: Any) -> Any:
@@ -46,9 +53,12 @@ def load_checkpoint(path: StrPath) -> dict[str, Any]:
         raise FileNotFoundError(f"{path}: no such checkpoint file")
     with open(path, "rb") as file:
         try:
+            check_sums(file)
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # damage shows as any of a dozen types
-            raise ValueError(f"{path} is damaged, or is not an mmsparse checkpoint") from error
+            raise DamagedCheckpoint(
+                f"{path} is damaged, or is not an mmsparse checkpoint"
+            ) from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(f"{path} is not an mmsparse checkpoint")
     if contents.get("version") != VERSION:
@@ -60,8 +70,24 @@ def load_checkpoint(path: StrPath) -> dict[str, Any]:
         raise ValueError(f"{path} has the unknown weight layout {contents.get('weight_layout')!r}")
     for key in ("config", "state_dict"):
         if not isinstance(contents.get(key), dict):
-            raise ValueError(f"{path} is damaged: it has no {key}")
+            raise DamagedCheckpoint(f"{path} is damaged: it has no {key}")
+    try:  # the safe loader lets some classes and functions through, and a `type` would be called
+        contents["config"] = tree.plain(contents["config"], "config")
+    except (RecursionError, TypeError, ValueError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged: {error}") from error
     return contents
+
+
+def check_sums(file: BinaryIO) -> None:
+    """Raises if a file of `torch.save` has changed bytes, which torch would load as weights."""
+    if file.read(4) == b"PK\x03\x04":
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                if member.CRC:  # torch can be told to write none
+                    with archive.open(member) as stream:
+                        while stream.read(1 << 20):
+                            pass
+    file.seek(0)
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

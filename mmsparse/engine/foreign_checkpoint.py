@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from mmsparse.engine.checkpoint import check_sums
+
 MAX_FOREIGN_NAMES = 1000  # real files have a dozen
 _LEGACY_HEADERS = 3  # pickles that come before the contents, in a file that is not a zip
 
@@ -66,6 +68,7 @@ def load_foreign_checkpoint(path: Path) -> Any:
             torch.serialization.safe_globals(list(map(_stand_in, names))),
             open(path, "rb") as file,
         ):
+            check_sums(file)
             return torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError:
         raise

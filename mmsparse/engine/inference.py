@@ -143,8 +143,11 @@ class Predictor:
 
     def _pass(self, xyz: np.ndarray, features: np.ndarray, origin: np.ndarray, name: str) -> Output:
         batch = Batch.pack([{"id": name, "points": localise(xyz, features, origin)}])
-        with torch.no_grad():
-            (output,) = self.module.predict(self.module.prepare(batch))
+        try:
+            with torch.no_grad():
+                (output,) = self.module.predict(self.module.prepare(batch))
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{name}: {error}") from error
         if "boxes" in output:
             output["boxes"] = output["boxes"].astype(np.float64)
             output["boxes"][:, :3] += origin

@@ -1,6 +1,7 @@
 """Changing a config from the command line."""
 
 import ast
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -24,8 +25,10 @@ def parse_overrides(options: Iterable[str]) -> dict[str, Any]:
 
 def _parse(key: str, text: str) -> Any:
     try:
-        return _literal(ast.parse(text, mode="eval").body, text)
-    except (SyntaxError, ValueError):
+        with warnings.catch_warnings():  # about Python's syntax, in what may be a plain word
+            warnings.simplefilter("ignore")
+            return _literal(ast.parse(text, mode="eval").body, text)
+    except (MemoryError, OverflowError, RecursionError, SyntaxError, TypeError, ValueError):
         if text.startswith(("[", "(", "{", "dict(")):
             raise ValueError(
                 f"{key}: cannot read {text}; put quotes round a value with spaces"

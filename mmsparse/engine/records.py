@@ -8,6 +8,7 @@ from typing import Any
 from mmsparse.engine import schema, tree
 from mmsparse.engine.config import RunConfig
 from mmsparse.engine.work_dir import RECORD_VERSION
+from mmsparse.utils.files import append_line
 
 History = dict[str, dict[str, dict[int, float]]]  # by kind, name and step
 
@@ -16,12 +17,10 @@ class Records:
     def __init__(self, folder: Path, config: RunConfig) -> None:
         self._folder, self._file = folder, folder / "scalars.jsonl"
         self._backends = _backends(config, folder / "vis_data")
-        if self._file.exists() and not self._file.read_bytes().endswith(b"\n"):
-            self._append("")  # a killed run left half a line
 
     def add(self, step: int, kind: str, values: Mapping[str, Any]) -> None:
         line = {"version": RECORD_VERSION, "step": step, kind: values}
-        self._append(json.dumps(line, default=float))
+        append_line(self._file, json.dumps(line, default=float))
         for backend in self._backends:
             backend.add_scalars({f"{kind}/{k}": v for k, v in _numbers(values).items()}, step)
 
@@ -35,10 +34,6 @@ class Records:
     def close(self) -> None:
         for backend in self._backends:
             backend.close()
-
-    def _append(self, line: str) -> None:
-        with open(self._file, "a") as file:
-            file.write(line + "\n")
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -4,16 +4,17 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import MISSING, fields
 from time import monotonic
 from typing import Any, NamedTuple
 
 from mmsparse.engine import ranks, tree
-from mmsparse.engine.checkpoint import load_checkpoint
-from mmsparse.engine.config import RunConfig, load_config
+from mmsparse.engine.checkpoint import DamagedCheckpoint, load_checkpoint
+from mmsparse.engine.config import RunConfig
 from mmsparse.engine.evaluate import Evaluator
 from mmsparse.engine.records import Records
 from mmsparse.engine.trainer import Trainer
-from mmsparse.engine.work_dir import WorkDir
+from mmsparse.engine.work_dir import LATEST, WorkDir
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.files import StrPath
 from mmsparse.utils.progress import format_duration
@@ -76,8 +77,15 @@ def _earlier_state(config: RunConfig, folder: WorkDir, resume: bool) -> dict[str
             f"{folder.path} holds an earlier run ({earlier[-1].name}): go on with --resume, "
             "or choose another --work-dir"
         )
-    state = load_checkpoint(earlier[-1])
+    try:
+        state = load_checkpoint(earlier[-1])
+    except DamagedCheckpoint as error:
+        if len(earlier) == 1:
+            raise
+        raise ValueError(f"{error}; move it away to go on from {earlier[-2].name}") from error
     _check_same_run(config, state, folder)
+    if (folder.path / LATEST).is_symlink() or not (folder.path / LATEST).exists():
+        folder.link_latest()  # the run may have been killed between saving and linking
     return state
 
 
@@ -85,7 +93,9 @@ def _check_same_run(config: RunConfig, state: dict[str, Any], folder: WorkDir) -
     if not {"optimizer", "step", "sampler", "random_state"} <= state.keys():
         raise ValueError(f"{folder.checkpoints()[-1]} holds weights only, and cannot be resumed")
     free = _FREE_ON_RESUME | (config.overridden & {"epochs"})
-    began = load_config(state["config"]).resolved()
+    # Only compared: loading it as a config would import whatever it names.
+    defaults = {one.name: one.default for one in fields(RunConfig) if one.default is not MISSING}
+    began = defaults | tree.resolve(state["config"], state["config"])
     for key, now, then in tree.differences(config.resolved(), began):
         if not free & set(key.split(".")):
             raise ValueError(

@@ -1,7 +1,7 @@
 """Checks each `dict(type=...)` of a config against the constructor that it will reach."""
 
 import inspect
-import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,7 +78,7 @@ def check_arguments(
             raise ValueError(f"unknown key {prefix}{name}{tree.hint(name, parameters)}")
         kind = parameters[name].annotation
         if kind is float:
-            fits = type(value) in (int, float) and math.isfinite(value)
+            fits = type(value) in (int, float) and abs(value) <= sys.float_info.max
         else:
             fits = kind not in _KINDS or type(value) is kind
         if not fits:

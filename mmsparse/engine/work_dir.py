@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import os
 import re
 import uuid
@@ -14,7 +15,7 @@ from typing import Any
 from mmengine.logging import MMLogger
 
 from mmsparse.engine.checkpoint import save_checkpoint
-from mmsparse.utils.files import StrPath, atomic_write
+from mmsparse.utils.files import StrPath, atomic_write, remove_partial_files
 
 LATEST = "latest.pth"
 RECORD_VERSION = 1  # of scalars.jsonl and metrics.json
@@ -38,8 +39,8 @@ class WorkDir:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self._lock.close()
                 raise OSError(f"another run is using {self.path}") from None
-        for partial in self.path.glob(".step_*.partial"):
-            partial.unlink()
+        for pattern in ("step_*.pth", "config.py", "curves.png"):
+            remove_partial_files(self.path, pattern)
         # The newest logger is the one that metrics write to.
         self.logger = MMLogger.get_instance(
             f"mmsparse-{uuid.uuid4().hex}",
@@ -47,14 +48,20 @@ class WorkDir:
             log_file=str(self.path / "train.log"),
             file_mode="a",
         )
+        for handler in self._log_files():
+            # The terminal has the same lines, and the next save reports a full disk.
+            handler.handleError = lambda record: None  # type: ignore[method-assign]
         return self
 
     def __exit__(self, *error: object) -> None:
-        for handler in list(self.logger.handlers):
-            if isinstance(handler, logging.FileHandler):
-                self.logger.removeHandler(handler)
+        for handler in self._log_files():
+            self.logger.removeHandler(handler)
+            with contextlib.suppress(OSError):
                 handler.close()
         self._lock.close()
+
+    def _log_files(self) -> list[logging.FileHandler]:
+        return [one for one in self.logger.handlers if isinstance(one, logging.FileHandler)]
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -67,18 +74,39 @@ class WorkDir:
     def save(self, contents: Mapping[str, Any], keep: int) -> Path:
         path = self.path / f"step_{contents['step']:06}.pth"
         save_checkpoint(path, contents)
-        link = self.path / f".{LATEST}"
-        with contextlib.suppress(OSError):  # not every file system has links
-            link.unlink(missing_ok=True)
-            link.symlink_to(path.name)
-            link.replace(self.path / LATEST)
+        self.link_latest()
         for old in self.checkpoints()[:-keep]:
             old.unlink()
         return path
 
+    def link_latest(self) -> None:
+        """Points latest.pth at the newest checkpoint."""
+        link, saved = self.path / f".{LATEST}", self.checkpoints()
+        if not saved or saved[-1].name == LATEST:
+            return
+        with contextlib.suppress(OSError):  # not every file system has links
+            link.unlink(missing_ok=True)
+            link.symlink_to(saved[-1].name)
+            link.replace(self.path / LATEST)
+
     def write_config(self, source: Mapping[str, Any]) -> None:
         """Writes config.py, which repeats the run with no overrides."""
-        lines = [f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in source.items()]
+        values = _spelled(dict(source))
+        lines = [f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in values.items()]
         with atomic_write(self.path / "config.py") as file:
             # Only text holds a double brace, and mmengine would substitute it.
             file.write("".join(lines).replace("{{", r"\x7b\x7b").encode())
+
+
+class _NotFinite(float):
+    def __repr__(self) -> str:
+        return f"float('{float(self)}')"
+
+
+def _spelled(value: Any) -> Any:
+    """Python prints `inf` and `nan`, but cannot read them."""
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spelled(item) for item in value]
+    return _NotFinite(value) if isinstance(value, float) and not math.isfinite(value) else value

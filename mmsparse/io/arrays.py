@@ -4,6 +4,7 @@ import io
 import math
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, BinaryIO
 
 import numpy as np
@@ -79,7 +80,8 @@ def write_npy(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> Non
     else:
         last = _columns(path, array)[field]
     _assign(path, field, last, values)
-    np.save(file, array, allow_pickle=False)
+    # Given a real file, numpy writes past Python and misses a disk that fills in the last block.
+    npy.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 def write_npz(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:

@@ -17,6 +17,7 @@ TABLES = (
     *("scene", "sample", "category", "instance", "sample_annotation"),
 )
 MAX_TABLE_BYTES = 8 << 30  # the largest real one has 1.3 GB
+_MAX_NUMBER = 1e18  # timestamps have 1e15; float32 boxes must stay finite
 _POINT_BYTES = 20
 _LONGEST_GAP = 1.5  # seconds between annotations that still give a velocity
 
@@ -83,7 +84,7 @@ class _Table(dict[str, Any]):
             values = [record[key] for record in records]
             try:
                 array = np.array(values, np.float64).reshape(len(values), *shape)
-                if np.isfinite(array).all():
+                if (np.abs(array) < _MAX_NUMBER).all():
                     return array
             except ValueError:
                 pass
@@ -100,7 +101,7 @@ class _Table(dict[str, Any]):
 
     def texts(self, key: str) -> list[str]:
         with self.reading() as records:
-            return [str(record[key]) for record in records]
+            return [_text(record[key]) for record in records]
 
     def poses(self) -> np.ndarray:
         """(records, 4, 4), from each record's `rotation` (w, x, y, z) and `translation`."""
@@ -116,6 +117,12 @@ class _Table(dict[str, Any]):
         return poses
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise TypeError(value)
+    return value
+
+
 def _read_table(folder: Path, name: str, keep: Callable[[Record], bool] | None = None) -> _Table:
     """Records are sifted as they are parsed: nine in ten of the largest tables' are not LiDAR's."""
     table = _Table()
@@ -125,7 +132,7 @@ def _read_table(folder: Path, name: str, keep: Callable[[Record], bool] | None =
 
     def note(record: Record) -> None:
         if keep is None or keep(record):
-            table[record["token"]] = record
+            table[_text(record["token"])] = record
 
     try:
         with table.reading():

@@ -48,7 +48,7 @@ def read_room(files: list[Path]) -> Room:
     clouds = [_read_object(path) for path in files]
     xyz = np.concatenate([cloud.xyz for cloud in clouds])
     if not len(xyz):
-        raise ValueError(f"{files[0].parent}: holds no finite points")
+        raise ValueError(f"{files[0]}: holds no finite points, and nor does the rest of its room")
     return Room(
         (xyz - xyz.min(0)).astype(np.float32),
         np.concatenate([_colours(*pair) for pair in zip(clouds, files, strict=True)]),

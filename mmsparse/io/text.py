@@ -16,13 +16,18 @@ _EMPTY_CELL = re.compile(r"(?<=[^\s,;][,;]) *(?=[,;] *[^\s,;])")
 _PLAIN = str.maketrans(";|\"'\N{MINUS SIGN}", "    -")
 
 
-def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
-    """Yields (line number, fields) for each line that holds more than a `#` comment."""
+def read_text(path: StrPath) -> str:
     if os.path.getsize(path) > MAX_TEXT_BYTES:
         raise ValueError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
+    return text
+
+
+def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
+    """Yields (line number, fields) for each line that holds more than a `#` comment."""
+    text = read_text(path)
     if "#" in text:
         text = _COMMENT.sub("", text)
     if "," in text or ";" in text:

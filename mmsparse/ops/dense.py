@@ -14,6 +14,16 @@ from .library import operator
 MAX_DENSE_BYTES = 1 << 37
 
 
+def check_dense_size(shape: Sequence[int], element_size: int) -> None:
+    """The system may grant far more memory than it has, and kill whoever then uses it."""
+    size = math.prod(shape) * element_size
+    if size > MAX_DENSE_BYTES:
+        raise ValueError(
+            f"a dense grid of shape {tuple(shape)} would take {size >> 30} GiB; the limit is"
+            f" {MAX_DENSE_BYTES >> 30} GiB"
+        )
+
+
 class _Scatter(torch.autograd.Function):
     """Fills a new grid, whose axes are (batch, *extents, channels) taken in `order`."""
 
@@ -57,12 +67,7 @@ def _scatter(
     if features.dim() != 2:
         raise ValueError(f"features must have shape (N, C), got {tuple(features.shape)}")
     shape = (*bounds, features.shape[1])
-    size = math.prod(shape) * features.element_size()
-    if size > MAX_DENSE_BYTES:
-        raise ValueError(
-            f"a dense grid of shape {shape} would take {size >> 30} GiB; the limit is"
-            f" {MAX_DENSE_BYTES >> 30} GiB"
-        )
+    check_dense_size(shape, features.element_size())
     return _Scatter.apply(features.contiguous(), coords.contiguous(), count, shape, order)
 
 

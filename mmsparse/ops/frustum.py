@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .arguments import reals
 from .autograd import first_order
+from .dense import check_dense_size
 from .ext_loader import ext
 from .interpolate import _gather, _scatter
 from .library import operator
@@ -123,6 +124,7 @@ def bev_pool(
             f" ({batch}, {cameras}, C, {image[0]}, {image[1]}), got {tuple(depth.shape)} and"
             f" {tuple(features.shape)}"
         )
+    check_dense_size((batch, *cells._extents, features.shape[2]), features.element_size())
     if needs_widening(features):
         return bev_pool(features.float(), depth, cells).to(features.dtype)
     rows = features.movedim(2, -1).flatten(0, -2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .autograd import direct_apply, first_order
+from .dense import check_dense_size
 from .ext_loader import ext
 from .library import operator
 from .precision import accumulator, autocast_dtype
@@ -62,6 +63,7 @@ def _pull_backward(
 
 
 def _push(values: Tensor, grid: Tensor, shape: Shape, sampling: Sampling) -> Tensor:
+    check_dense_size(shape, values.element_size())
     out = _allocate(values, shape, grid.shape[-1])
     ext.spline_sweep(grid, None, values, None, out, None, *sampling, _repeatable())
     return out
@@ -350,5 +352,7 @@ def identity_grid(
 ) -> Tensor:
     """(*shape, D): each voxel's own indices."""
     dtype = dtype or torch.get_default_dtype()
-    axes = [torch.arange(size, dtype=dtype, device=device) for size in read_shape(shape)]
+    sizes = read_shape(shape)
+    check_dense_size((*sizes, len(sizes)), dtype.itemsize)
+    axes = [torch.arange(size, dtype=dtype, device=device) for size in sizes]
     return torch.stack(torch.meshgrid(axes, indexing="ij"), -1)

@@ -1,10 +1,12 @@
 """Writing files safely, and the folder for derived ones."""
 
+import functools
 import hashlib
 import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,26 +14,70 @@ import platformdirs
 
 StrPath = str | os.PathLike[str]
 
+ABANDONED_AFTER = 3600  # seconds without a write, after which a partial cache file has no writer
+
 
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """Opens a binary file that replaces `path` only once the block has finished.
 
     After an error, a kill or a full disk, `path` holds what it held before. Missing parent
-    folders are made.
+    folders are made. A failed write is an OSError that names `path`.
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not tempfile: its files ignore the umask, and nobody else could read the result.
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        with _blamed_on(path, partial):
+            with open(partial, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def append_line(path: Path, line: str) -> None:
+    """Starts on a new line, even if a kill or a full disk left half of one."""
+    with _blamed_on(path, path), open(path, "a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * torn + line.encode() + b"\n")
+
+
+@contextmanager
+def _blamed_on(path: Path, opened: Path) -> Iterator[None]:
+    """The system's error for a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename not in (None, os.fspath(opened)):
+            raise
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+def remove_partial_files(folder: Path, pattern: str, idle: float = 0) -> None:
+    """Deletes what killed writers of `pattern` left, if untouched for `idle` seconds."""
+    for partial in folder.glob(f".{pattern}.????????.partial"):
+        with suppress(OSError):
+            if not idle or time.time() - partial.stat().st_mtime > idle:
+                partial.unlink()
+
+
+@contextmanager
+def write_cache(path: Path) -> Iterator[BinaryIO]:
+    """`atomic_write`, after clearing away the halves of caches that killed runs left."""
+    _sweep_once(path.parent)
+    with atomic_write(path) as file:
+        yield file
+
+
+@functools.cache
+def _sweep_once(folder: Path) -> None:
+    remove_partial_files(folder, "*.npz", ABANDONED_AFTER)
 
 
 def cache_dir() -> Path:

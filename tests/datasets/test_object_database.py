@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from full_disk import full_disk
 from lidar_files import box_at, label_line, points_in, write, write_kitti
 
 from mmsparse.datasets import KittiDataset, object_database
@@ -64,6 +65,12 @@ def test_an_unfit_cache_is_rebuilt(dataset, cache, damage):
     else:
         path.write_bytes(content[: 0 if damage == "empty" else len(content) // 2])
     np.testing.assert_equal(tuple(load_object_database(dataset)), tuple(expected))
+
+
+def test_a_full_disk_only_warns_and_leaves_no_cache(dataset, cache):
+    with pytest.warns(UserWarning, match="cannot write the cache.*too large"), full_disk(500):
+        assert len(load_object_database(dataset).boxes)
+    assert not list(cache.iterdir())
 
 
 def test_an_unwritable_cache_only_warns(dataset, cache, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.dense import check_dense_size
 from .base import MinkowskiModuleBase
 from .rows import Rows, not_rows
 from .tensors import SparseTensor, TensorField
@@ -15,6 +16,7 @@ def dense_coordinates(shape: Sequence[int]) -> Tensor:
     """(B * volume, 1 + D) int32: every site of a (B, C, *size) tensor, in its order."""
     if len(shape) < 3:
         raise ValueError(f"shape must be (B, C, *size), got {tuple(shape)}")
+    check_dense_size((shape[0], *shape[2:], len(shape) - 1), 4)
     axes = [torch.arange(extent, dtype=torch.int32) for extent in (shape[0], *shape[2:])]
     return torch.cartesian_prod(*axes)
 

@@ -28,11 +28,14 @@ class Region(NamedTuple):
             return 1 + sum(k - 1 for k in self.size)
         return len(self.custom) or math.prod(self.size)
 
+    def check_volume(self) -> None:
+        if self.kind != "custom" and self.volume > MAX_VOLUME:
+            raise ValueError(f"kernel_size {self.size} has more than {MAX_VOLUME} offsets")
+
     def offsets(self) -> Offsets:
         if self.kind == "custom":
             return self.custom
-        if self.volume > MAX_VOLUME:
-            raise ValueError(f"kernel_size {self.size} has more than {MAX_VOLUME} offsets")
+        self.check_volume()
         if self.kind == "cross":
             centre = (0,) * len(self.size)
             arms = [

@@ -9,17 +9,16 @@ import contextlib
 import hashlib
 import io
 import warnings
-import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import Piece, Reader
-from mmsparse.utils.files import atomic_write, cache_dir, fingerprint
+from mmsparse.utils.files import cache_dir, fingerprint, write_cache
 
 FORMAT_VERSION = 1
-_DAMAGE = OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile
+_DAMAGE = Exception  # zipfile and numpy report it in many ways, and the cure is the same
 
 
 class Census(NamedTuple):
@@ -52,7 +51,7 @@ class PieceStore:
             return Piece(*(array.copy() for array in self._held[index]))
         if self._state is None:
             return self.reader.pieces(self.frame)[index]
-        with contextlib.suppress(*_DAMAGE), open(self._path, "rb") as file:
+        with contextlib.suppress(_DAMAGE), open(self._path, "rb") as file:
             start, end = self._offsets[index : index + 2].tolist()
             file.seek(start)
             stored = np.load(io.BytesIO(file.read(end - start)), allow_pickle=False)
@@ -92,7 +91,7 @@ class PieceStore:
         return census, pieces
 
     def _write(self, pieces: list[Piece], census: Census, state: str) -> None:
-        with atomic_write(self._path) as file:
+        with write_cache(self._path) as file:
             sizes = [file.write(_archive(state=state, **piece._asdict())) for piece in pieces]
             offsets = np.cumsum([0, *sizes])
             header = {"format_version": FORMAT_VERSION, "state": state, "offsets": offsets}

@@ -1,0 +1,65 @@
+"""Requests for terabytes are refused before any memory is taken, in a process that has little."""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from toy_configs import detector
+
+from mmsparse import nn, ops
+from mmsparse.cli.errors import guarded
+from mmsparse.compat import minkowski, spconv
+from mmsparse.engine import load_config
+from mmsparse.engine.schema import build_section
+from mmsparse.sparse import SparseTensor
+
+MEMORY_CAP = 512 << 20  # beyond what the imports take
+HUGE = (10_000,) * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
+def test_huge_grids_and_kernels_are_refused_under_a_cap_on_memory():
+    tests = Path(__file__).resolve().parent
+    settings = {"PYTHONPATH": os.pathsep.join(map(str, [tests.parent, tests]))}
+    settings |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, __file__]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:].decode()
+    assert done.stderr.decode().endswith("error: out of memory\n")
+
+
+def requests():
+    features, coords = torch.ones(2, 4), torch.tensor([[0, 0, 0, 0], [0, 9999, 9999, 9999]]).int()
+    grid, reach = torch.zeros(1, 1, 1, 2, 3), [-1e5, -1e5, -3, 1e5, 1e5, 1]
+    cells = ops.FrustumCells(torch.zeros(1, 1, 1, 1, 1, 3), [1, 1, 1], [0, 0, 0, 3000, 3000, 1])
+    yield SparseTensor(features, coords, HUGE, 1).dense
+    yield SparseTensor(features, coords, HUGE, 1).bev
+    yield spconv.SparseConvTensor(features, coords, HUGE, 1).dense
+    yield minkowski.SparseTensor(features, coords).dense
+    yield lambda: minkowski.dense_coordinates((1, 4, *HUGE))
+    yield lambda: ops.grid_push(torch.ones(1, 1, 1, 1, 2), grid, HUGE)
+    yield lambda: ops.grid_count(grid, HUGE)
+    yield lambda: ops.identity_grid(HUGE)
+    yield lambda: ops.bev_pool(torch.ones(1, 1, 65536, 1, 1), torch.ones(1, 1, 1, 1, 1), cells)
+    yield lambda: build_section("model", detector(point_range=reach).model)
+    for name in ("pointpillars_kitti", "centerpoint_kitti"):
+        yield lambda n=name: build_section("model", load_config(n, {"point_range": reach}).model)
+    yield lambda: nn.SubMConv3d(4, 4, 1001)
+    yield lambda: nn.SparseMaxPool3d(1001)
+    yield lambda: spconv.SparseConv3d(4, 4, 1001)
+    yield lambda: minkowski.MinkowskiConvolution(4, 4, 1001, dimension=3)
+
+
+if __name__ == "__main__":
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + MEMORY_CAP,) * 2)
+    for request in requests():
+        with pytest.raises(ValueError, match=r"limit|at most|more than|too large"):
+            request()
+    # Within the limit, but not within this process's memory.
+    site = SparseTensor(torch.ones(1, 4), torch.zeros(1, 4).int(), (1000,) * 3, 1)
+    assert guarded(site.dense) == 1
