@@ -31,7 +31,7 @@ class KernelMap(Composite):
     An input row may appear at most once in each column of the table.
     """
 
-    __slots__ = ("_tensors", "fan_out", "flipped", "symmetric", "volume")
+    __slots__ = ("_side", "_tensors", "fan_out", "flipped", "symmetric", "volume")
     _PARTS = (
         ("Tensor", "table"),
         ("SymInt", "sources"),
@@ -54,7 +54,7 @@ class KernelMap(Composite):
             raise ValueError(f"table must be int32 (N, K), got {table.dtype} {tuple(table.shape)}")
         self.volume: int = table.shape[1]
         self.symmetric, self.fan_out = symmetric, fan_out or self.volume
-        self.flipped = False
+        self.flipped, self._side = False, 0  # older compilers cannot index by a bool
         counts = (output_count, input_count)
         self._tensors = _Tensors(table.contiguous(), num_inputs, counts)
 
@@ -106,21 +106,22 @@ class KernelMap(Composite):
 
     @property
     def num_outputs(self) -> int:
-        return self._tensors.rows[self.flipped]
+        return self._tensors.rows[self._side]
 
     @property
     def num_inputs(self) -> int:
-        return self._tensors.rows[not self.flipped]
+        return self._tensors.rows[1 - self._side]
 
     @property
     def output_count(self) -> Tensor | None:
-        return self._tensors.counts[self.flipped]
+        return self._tensors.counts[self._side]
 
     def transposed(self) -> "KernelMap":
         """The same pairs, from outputs to inputs."""
         other = object.__new__(KernelMap)
         other._tensors, other.volume, other.symmetric = self._tensors, self.volume, self.symmetric
         other.flipped, other.fan_out = not self.flipped, self.fan_out
+        other._side = 1 - self._side
         return other
 
     def table_back(self) -> Tensor:
@@ -131,7 +132,7 @@ class KernelMap(Composite):
     def table(self) -> Tensor:
         """(outputs, K) int32: the input row behind each offset, or -1."""
         tables = self._tensors.tables
-        table = tables[self.flipped]
+        table = tables[self._side]
         if table is None:
             forward = tables[0]
             assert forward is not None
@@ -146,11 +147,11 @@ class KernelMap(Composite):
         work = self.num_outputs * self.volume * channels
         if work < _LEAST_WORK_TO_SORT or self.volume == 1:
             return None
-        order = self._tensors.orders[self.flipped]
+        order = self._tensors.orders[self._side]
         if order is None:
             order = self.table.new_empty(self.num_outputs)
             ext.row_order(self.table, self.output_count, _SEGMENT_ROWS, order)
-            self._tensors.orders[self.flipped] = order
+            self._tensors.orders[self._side] = order
         return order
 
     def pair_lists(self) -> tuple[Tensor, Tensor]:

@@ -140,7 +140,7 @@ class _Broadcast(torch.autograd.Function):
 
 def _broadcast_shape(rows: Tensor, segments: Segments, features: Tensor | None, op: str) -> Tensor:
     other = rows if features is None or op == "copy" else features
-    width = rows.shape[1] + other.shape[1] * (op == "concatenate")
+    width = rows.shape[1] + (other.shape[1] if op == "concatenate" else 0)
     return rows.new_empty(segments.ids.shape[0], width, dtype=torch.result_type(rows, other))
 
 

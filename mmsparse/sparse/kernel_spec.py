@@ -215,7 +215,9 @@ def _geometry(*fields: Any) -> tuple[tuple[int, ...], int, bool]:
 
 
 def _plain_rules(spec: KernelSpec) -> Rules:
-    (offsets, fan_out, symmetric), transposed = _geometry(*spec), spec.kind == "transposed"
+    sizes = [tuple(map(operator.index, one)) for one in spec[1:6]]  # so that none is symbolic
+    offsets, fan_out, symmetric = _geometry(spec.kind, *sizes, spec.positions)
+    transposed = spec.kind == "transposed"
     ways = (PlainRule(offsets, spec.stride, divide) for divide in (transposed, not transposed))
     to_inputs, to_outputs = ways
     return Rules(to_inputs, to_outputs, fan_out, symmetric)
