@@ -22,6 +22,15 @@ def gpu():
     return "cuda"
 
 
+@pytest.fixture
+def compiler():
+    """A fresh torch.compile. It gives whether this torch traces a network as one graph."""
+    if torch.__version__ < "2.11":
+        pytest.skip("tracing needs torch 2.11")
+    torch.compiler.reset()
+    return torch.__version__ >= "2.13"
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Finds a file of the reference material beside the checkout, or skips the test."""

@@ -110,7 +110,7 @@ def test_frustum_cells_can_be_kept(device):
     assert layer(features[:0], depth[:0], points[:0]).shape == (0, 8, 10, 32)
 
 
-def test_layers_trace_whole_for_any_batch_size():
+def test_layers_trace_whole_for_any_batch_size(compiler):
     def run(bev, motion, boxes, grid):
         warped = warp(bev, motion)
         return sampler(warped, boxes).sum() + push(pull(warped, grid), grid).square().sum()

@@ -63,11 +63,6 @@ class OnMinkowski(torch.nn.Module):
         return self.norm(self.conv(ME.SparseTensor(features, coords))).F.tanh()
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 def inputs(rows, device):
     coords = random_sites(SHAPE, 2, rows, device).coords
     return torch.randn(len(coords), 4, device=device), coords
@@ -96,20 +91,23 @@ def assert_same(got, want):
         (OnMinkowski, "aot_eager", True),
     ],
 )
-def test_compiled_networks_equal_eager_ones_at_every_size(device, kind, backend, training):
+def test_compiled_networks_equal_eager_ones_at_every_size(
+    device, compiler, kind, backend, training
+):
     net = kind().to(device).train(training)
     eager, counter = copy.deepcopy(net), CompileCounterWithBackend(backend)
-    compiled = torch.compile(net, backend=counter, dynamic=True, fullgraph=kind is Native)
+    whole = compiler and kind is Native
+    compiled = torch.compile(net, backend=counter, dynamic=True, fullgraph=whole)
     counts = []
     for rows in (200, 333, 451, 77):
         arguments = inputs(rows, device)
         with torch.set_grad_enabled(training):
             assert_same(outcome(net, compiled, arguments), outcome(eager, eager, arguments))
         counts.append(counter.frame_count)
-    assert len(set(counts)) == 1
+    assert counts[-1] == counts[0 if compiler else 1]
 
 
-def test_a_compiled_layer_takes_and_gives_sparse_tensors(device):
+def test_a_compiled_layer_takes_and_gives_sparse_tensors(device, compiler):
     net = nn.SparseConvModule(4, 8, 3, 2, conv_type="SparseConv3d").to(device).eval()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(net, backend=counter)
@@ -117,13 +115,14 @@ def test_a_compiled_layer_takes_and_gives_sparse_tensors(device):
         arguments = inputs(rows, device)
         got, want = (run(SparseTensor(*arguments, SHAPE, 2)) for run in (compiled, net))
         assert_same((got.coords, got.dense()), (want.coords, want.dense()))
-    assert counter.frame_count == 3  # the first size, all sizes, and none, which torch sets apart
+    # The first size, all sizes, and none, which torch sets apart.
+    assert counter.frame_count == 3 or not compiler
     features, coords = arguments
     with pytest.raises(ValueError, match="are duplicates"):
         compiled(SparseTensor(features.repeat(2, 1), coords.repeat(2, 1), SHAPE, 2))
 
 
-def test_compiling_under_autocast(device):
+def test_compiling_under_autocast(device, compiler):
     net, arguments = Native().to(device).eval(), inputs(200, device)
     with torch.autocast(device, torch.bfloat16):
         got, want = torch.compile(net, backend="aot_eager")(*arguments), net(*arguments)

@@ -63,7 +63,7 @@ def test_it_builds_from_a_config_and_checks_its_pairs():
         StratifiedAttention(8, 3, *SIZES)
 
 
-def test_one_compiled_graph_serves_any_cloud(device):
+def test_one_compiled_graph_serves_any_cloud(device, compiler):
     layer = StratifiedAttention(8, 2, *SIZES, rel_key=False).to(device)
 
     def block(features, *given):

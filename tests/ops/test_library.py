@@ -48,7 +48,7 @@ def test_every_op_has_a_case():
 
 
 @pytest.mark.parametrize("name", TRACED)
-def test_traced_ops_equal_eager_ones_and_pass_opcheck(device, name):
+def test_traced_ops_equal_eager_ones_and_pass_opcheck(device, compiler, name):
     function, arguments = TRACED[name](device)
     seen = []
 
@@ -57,7 +57,6 @@ def test_traced_ops_equal_eager_ones_and_pass_opcheck(device, name):
         calls.seen = seen
         return calls.run
 
-    torch.compiler.reset()
     traced = torch.compile(lambda *given: function(*given), backend=backend, fullgraph=True)
     torch.testing.assert_close(outcome(traced, arguments), outcome(function, arguments))
     assert seen
