@@ -48,7 +48,7 @@ GPU_SUITES: dict[str, Any] = {
     **point_models.GPU_SUITES,
     **memory.GPU_SUITES,
 }
-SUITES = GPU_SUITES | {
+SUITES: dict[str, Any] = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,
     "cpu-layers": layers.cpu_layers,
     "first-call": layers.first_call,

@@ -24,12 +24,16 @@ Forward = Callable[[Tensor, Tensor, list[int]], Tensor]
 def _networks() -> Iterator[tuple[str, torch.nn.Module, Forward]]:
     """A submanifold and a strided convolution, in each of the three interfaces."""
     ours = nn.SparseSequential(nn.SparseConvModule(4, WIDTH, 3), nn.SparseConv3d(WIDTH, 4, 2, 2))
-    yield "mmsparse.nn", ours, lambda *given: ours(SparseTensor(*given, 1)).features
+    yield "mmsparse.nn", ours, lambda x, at, grid: ours(SparseTensor(x, at, grid, 1)).features
     first = spconv.SparseSequential(
         spconv.SubMConv3d(4, WIDTH, 3, indice_key="same"),
         spconv.SparseConv3d(WIDTH, 4, 2, 2, indice_key="down"),
     )
-    yield "spconv face", first, lambda *given: first(spconv.SparseConvTensor(*given, 1)).features
+    yield (
+        "spconv face",
+        first,
+        lambda x, at, grid: first(spconv.SparseConvTensor(x, at, grid, 1)).features,
+    )
     second = torch.nn.Sequential(
         minkowski.MinkowskiConvolution(4, WIDTH, 3, dimension=3),
         minkowski.MinkowskiConvolution(WIDTH, 4, 2, 2, dimension=3),

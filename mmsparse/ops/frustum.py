@@ -22,7 +22,8 @@ from .voxels import _grid
 @constant
 def _voxel_grid(voxel_size: Sequence[float], bounds: Sequence[float]) -> tuple[tuple, ...]:
     """The lowest corner, the voxel's size and the number of voxels, each as x, y, z."""
-    return tuple(map(tuple, _grid(voxel_size, bounds)))
+    grid = _grid(voxel_size, bounds)
+    return tuple(grid.low), tuple(grid.size), tuple(grid.extents)
 
 
 class FrustumCells:

@@ -117,7 +117,7 @@ class QueryAndGroup(nn.Module):
         else:
             joined = xyz if features is None else torch.cat((xyz, features), 1)
             (joined, centres), dtype = in_one_type(joined, center_xyz)
-            unit = self.max_radius if self.normalize_xyz else 1
+            unit = self.max_radius if self.normalize_xyz and self.max_radius else 1
             results = [as_type(_group_around(joined, centres, idx, unit), dtype)]
         if self.return_grouped_xyz:
             results.append(grouping_operation(xyz, idx))

@@ -35,20 +35,22 @@ class Sampling(NamedTuple):
     sloped: bool = False  # the weights are replaced by their spatial gradient
     absolute: bool = False
 
-    _PARTS = (  # type: ignore[misc]
-        ("int[]", "orders"),
-        ("int[]", "bounds"),
-        ("int", "extrapolate"),
-        ("bool", "sloped"),
-        ("bool", "absolute"),
-    )
-
     def _parts(self) -> tuple[Any, ...]:
         return tuple(self)
 
     @classmethod
     def _of_parts(cls, orders: list[int], bounds: list[int], *others: Any) -> "Sampling":
         return cls(tuple(orders), tuple(bounds), *others)
+
+
+# Set here, since a type checker would take it for a field.
+Sampling._PARTS = (  # type: ignore[attr-defined]
+    ("int[]", "orders"),
+    ("int[]", "bounds"),
+    ("int", "extrapolate"),
+    ("bool", "sloped"),
+    ("bool", "absolute"),
+)
 
 
 def _code(name: str, value: object, codes: Mapping[str, int]) -> int:

@@ -85,8 +85,12 @@ void read_tensor(py::handle object, Tensor& tensor) {
       fail<TypeError>("expected a dense tensor in CPU or CUDA memory, got a ", type->tp_name);
   }
   export_view(object, tensor);
-  // DLPack has no word for the lazy sign of views such as z.conj().imag.
-  if (tensor.dtype <= DType::Float64) {
+  // DLPack has no word for the lazy sign of z.conj().imag. Asking torch costs a call, and such
+  // views skip every other number.
+  bool adjacent = false;
+  for (int axis = 0; axis < tensor.ndim; ++axis)
+    adjacent |= tensor.shape[axis] > 1 && tensor.strides[axis] == 1;
+  if (!adjacent && tensor.dtype <= DType::Float64) {
     const auto negated =
         py::reinterpret_steal<py::object>(PyObject_CallOneArg(torch.is_neg.ptr(), object.ptr()));
     if (!negated) throw py::error_already_set();
