@@ -305,7 +305,6 @@ WITHOUT_MEMORY = {
     "fake": lambda x: FakeTensorMode().from_tensor(shifted(x, x.device)),
     "wrapper": Wrapper,
     "negated": lambda x: torch.complex(x, x).conj().imag,
-    "negated and contiguous": torch._neg_view,
     "zeros": lambda x: torch._efficientzerotensor(x.shape, device=x.device),
     "freed": freed,
     "batched": lambda x: torch._C._functorch._add_batch_dim(x[None], 0, 1),

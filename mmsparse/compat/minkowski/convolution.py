@@ -70,7 +70,7 @@ class MinkowskiConvolutionBase(KernelLayer):
             kernel = torch.empty(in_channels, out_channels)
         else:  # laid out in memory as the op reads it, which saves a copy in every call
             window.region.check_volume()
-        kernel = torch.empty(out_channels, window.region.volume, in_channels).permute(1, 2, 0)
+            kernel = torch.empty(out_channels, window.region.volume, in_channels).permute(1, 2, 0)
         self.use_mm = kernel.dim() == 2 and not any(window.region.offsets()[0])
         self.kernel = nn.Parameter(kernel)
         self.register_parameter(
