@@ -15,4 +15,4 @@ env/bin/python -c 'import sys, torch; assert torch.__version__.split("+")[0] == 
 env/bin/mmsparse doctor
 cp -r "$root/tests" "$root/pyproject.toml" .
 env/bin/python -m pytest -q tests/ops tests/sparse tests/nn
-env/bin/mmsparse demo --cfg-options epochs=1
+env/bin/mmsparse demo
