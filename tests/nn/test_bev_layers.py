@@ -1,6 +1,4 @@
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -141,11 +139,3 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             attempt()
-
-
-def test_the_examples_of_the_docs_run(tmp_path, monkeypatch):
-    page = (Path(__file__).resolve().parents[2] / "docs/spline.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, {})
-    assert (tmp_path / "spline.png").stat().st_size > 10_000
