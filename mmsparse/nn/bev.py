@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..ops.arguments import check_floating
 from ..ops.frustum import FrustumCells, bev_pool
 from ..ops.precision import accumulator
 from ..ops.spline import grid_pull
-from ..ops.spline_options import PerAxis, check_floating, read_sampling
+from ..ops.spline_options import PerAxis, read_sampling
 from ..ops.voxels import _grid
 from ..utils.checks import check_point_range
 

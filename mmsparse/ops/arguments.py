@@ -19,6 +19,13 @@ def _check_shape(name: str, tensor: Tensor, shapes: tuple[Shape, ...]) -> None:
     raise ValueError(f"{name} must have shape {wanted}, got {tuple(sizes)}")
 
 
+def check_floating(name: str, tensor: Tensor | None) -> Tensor:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a floating-point tensor, got {found}")
+    return tensor
+
+
 def reals(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
     """`tensor` as the geometry kernels take it: detached, contiguous, and float32 or float64."""
     _check_shape(name, tensor, shapes)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import reals
+from .arguments import check_floating, reals
 from .autograd import first_order
 from .dense import check_dense_size
 from .ext_loader import ext
@@ -14,7 +14,6 @@ from .interpolate import _gather, _scatter
 from .library import operator
 from .precision import accumulator, needs_widening
 from .segment import Segments
-from .spline_options import check_floating
 from .tracing import constant
 from .voxels import _grid
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import integers
+from .arguments import check_floating, integers
 from .autograd import first_order
 from .ext_loader import ext
 from .library import operator
@@ -53,9 +53,7 @@ class Segments(Composite):
 
 def check_rows(name: str, matrix: Tensor | None, rows: int | None = None) -> Tensor:
     """`matrix`, which must be floating point and (rows, C)."""
-    if not isinstance(matrix, Tensor) or not matrix.is_floating_point():
-        found = matrix.dtype if isinstance(matrix, Tensor) else type(matrix).__name__
-        raise TypeError(f"{name} must be a floating-point tensor, got {found}")
+    matrix = check_floating(name, matrix)
     if matrix.dim() != 2 or rows not in (None, matrix.shape[0]):
         wanted = "N" if rows is None else rows
         raise ValueError(f"{name} must have shape ({wanted}, C), got {tuple(matrix.shape)}")

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import check_floating
 from .autograd import direct_apply, first_order
 from .dense import check_dense_size
 from .ext_loader import ext
 from .library import operator
 from .precision import accumulator, autocast_dtype
-from .spline_options import PerAxis, Sampling, check_floating, read_sampling, read_shape
+from .spline_options import PerAxis, Sampling, read_sampling, read_shape
 from .spline_prefilter import prefiltered
 
 Shape = tuple[int, ...]

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from .tracing import size, tracing
 
 PerAxis = int | str | Sequence[int | str]  # a short list repeats its last item
@@ -114,9 +112,3 @@ def read_shape(shape: Sequence[int], axes: int | None = None) -> tuple[int, ...]
     if not sizes or any(one < 0 for one in sizes) or axes not in (None, len(sizes)):
         raise ValueError(f"shape needs a size of 0 or more for {axes or 'its'} axes, got {shape!r}")
     return sizes
-
-
-def check_floating(name: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise TypeError(f"{name} must be a floating-point tensor, got {found}")

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import check_floating
 from .ext_loader import ext
 from .library import operator
 from .precision import SIXTEEN_BIT
-from .spline_options import PerAxis, Sampling, check_floating, prefilter_bounds, read_sampling
+from .spline_options import PerAxis, Sampling, prefilter_bounds, read_sampling
 from .tracing import tracing
 
 
