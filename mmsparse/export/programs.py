@@ -13,8 +13,8 @@ from mmsparse.export.pillars import standard_pillars
 from mmsparse.models import AnchorHead, Model, VoxelDetector, VoxelSegmentor
 from mmsparse.models.center_head import CenterHead
 from mmsparse.models.conv_stack import ConvStack
-from mmsparse.models.voxel_segmentor import MAX_EXTENT
 from mmsparse.ops.assertion import asserted
+from mmsparse.ops.voxel_grid import MAX_EXTENT
 from mmsparse.sparse import CoordSet, SparseTensor
 
 NOT_FINITE = "the model's outputs are not finite"

@@ -16,10 +16,9 @@ from mmsparse.models.batch import Batch
 from mmsparse.models.blocks import Blocks
 from mmsparse.models.checks import check_sizes
 from mmsparse.nn import prefetch_maps
+from mmsparse.ops.voxel_grid import MAX_EXTENT
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
-
-MAX_EXTENT = 2**24  # voxels along an axis; float32 cannot count further
 
 
 class SegmentorInputs(NamedTuple):

@@ -10,7 +10,7 @@ from ..ops.frustum import FrustumCells, bev_pool
 from ..ops.precision import accumulator
 from ..ops.spline import grid_pull
 from ..ops.spline_options import PerAxis, read_sampling
-from ..ops.voxels import _grid
+from ..ops.voxel_grid import voxel_grid
 from ..utils.checks import check_point_range
 
 
@@ -108,7 +108,7 @@ class BEVPool(nn.Module):
 
     def __init__(self, voxel_size: Sequence[float], point_range: Sequence[float]) -> None:
         super().__init__()
-        _grid(voxel_size, point_range)
+        voxel_grid(voxel_size, point_range)
         self.voxel_size, self.point_range = tuple(voxel_size), tuple(point_range)
 
     def cells(self, points: Tensor) -> FrustumCells:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.segment import check_rows
+from ..ops.arguments import check_rows
 from ..sparse.point_set import PointSet
 from ..utils.checks import check_count
 from .fusion import fusable_norm

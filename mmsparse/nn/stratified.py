@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..ops.arguments import floats
 from ..ops.attention import pair_attention
-from ..ops.operands import floats
 from ..ops.pairs import PairList
 from ..ops.stratified import table_length
 from ..utils.checks import check_count

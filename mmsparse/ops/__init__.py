@@ -40,7 +40,8 @@ from .spline import grid_count, grid_grad, grid_pull, grid_push, identity_grid
 from .spline_prefilter import spline_coeff_nd
 from .stratified import stratified_pairs
 from .vector_attention import gather_rows, vector_aggregate, vector_subtract
-from .voxels import DynamicScatter, Voxelization, Voxels, dynamic_scatter, voxelization, voxelize
+from .voxel_scatter import DynamicScatter, dynamic_scatter
+from .voxels import Voxelization, Voxels, voxelization, voxelize
 
 __all__ = [
     "DynamicScatter",

@@ -1,4 +1,6 @@
-"""Checks of tensor arguments whose errors use the names that the caller knows."""
+"""Checks of arguments, whose errors use the names that the caller knows."""
+
+from operator import index
 
 import torch
 from torch import Tensor
@@ -28,12 +30,9 @@ def check_floating(name: str, tensor: Tensor | None) -> Tensor:
 
 def reals(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
     """`tensor` as the geometry kernels take it: detached, contiguous, and float32 or float64."""
-    _check_shape(name, tensor, shapes)
-    if tensor.requires_grad:
+    if floats(name, tensor, *shapes).requires_grad:
         tensor = tensor.detach()
     if tensor.dtype not in (torch.float32, torch.float64):
-        if not tensor.is_floating_point():
-            raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
         tensor = tensor.float()
     return tensor.contiguous()
 
@@ -48,3 +47,37 @@ def integers(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
 
 def packed(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def floats(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
+    """`tensor` itself, which must be floating point."""
+    _check_shape(name, tensor, shapes)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
+    return tensor
+
+
+def int32s(name: str, tensor: Tensor, *shapes: Shape) -> Tensor:
+    """`tensor` as contiguous int32. An index that is out of range stays so."""
+    tensor = integers(name, tensor, *shapes)
+    return tensor if tensor.dtype is torch.int32 else tensor.clamp(-1, 2**31 - 1).int()
+
+
+def check_rows(name: str, matrix: Tensor | None, rows: int | None = None) -> Tensor:
+    """`matrix`, which must be floating point and (rows, C)."""
+    matrix = check_floating(name, matrix)
+    if matrix.dim() != 2 or rows not in (None, matrix.shape[0]):
+        wanted = "N" if rows is None else rows
+        raise ValueError(f"{name} must have shape ({wanted}, C), got {tuple(matrix.shape)}")
+    return matrix
+
+
+def whole_number(name: str, value: int, least: int = 0, most: int | None = None) -> int:
+    try:
+        number = index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
+    if number < least or (most is not None and number > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, got {number}")
+    return number

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import first_order
+from .arguments import floats, int32s
+from .autograd import empty_gradients, first_order
 from .ext_loader import load_ext
 from .library import operator
-from .operands import as_type, empty_gradients, floats, in_one_type, int32s
+from .precision import as_type, in_one_type
 from .tracing import tracing
 
 ext_module = load_ext("_ext", ["assign_score_withk_forward", "assign_score_withk_backward"])

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Shape, packed
-from .autograd import first_order
+from .arguments import Shape, floats, packed
+from .autograd import empty_gradients, first_order
 from .ext_loader import ext
-from .library import operator
-from .operands import as_type, floats, in_one_type
+from .library import operator, or_empty, shaped_like
 from .pairs import PairList, Walk
-from .precision import accumulator
+from .precision import accumulator, as_type, in_one_type
 from .tracing import tracing
 
 Tables = Sequence[Tensor | None]
@@ -36,10 +35,6 @@ def _prepare(
                 raise ValueError(f"{name} needs pairs that have a rel_idx")
             tables[name] = as_type(table, accumulator(dtype)).contiguous()
     return dtype, inputs, list(tables.values())
-
-
-def _buffer(like: Tensor | None, wanted: bool) -> Tensor | None:
-    return torch.empty_like(like) if wanted and like is not None else None
 
 
 def _packed(*tensors: Tensor | None) -> list[Any]:
@@ -77,7 +72,7 @@ def _attend_backward(
 ) -> tuple[Tensor | None, ...]:
     """Scores are computed again, once for each end of a pair, so that none is ever stored."""
     shared = qkv, tables, scale, grad.contiguous(), log_sums, torch.empty_like(log_sums)
-    for_q, for_k, for_v = map(_buffer, tables, wanted)
+    for_q, for_k, for_v = empty_gradients(tables, wanted)
     grad_q = torch.empty_like(qkv[0])
     ext.pair_attention_query_grad(walks[0], *shared, out, grad_q, for_q, for_v)
     grad_k, grad_v = torch.empty_like(qkv[1]), torch.empty_like(qkv[2])
@@ -108,8 +103,7 @@ _LEARNT = ("q", "k", "v", "table_q", "table_k", "table_v")
 
 
 def _gradient_shapes(q: Tensor, **given: Any) -> tuple[Tensor, ...]:
-    inputs = q, *(given[name] for name in _LEARNT[1:])
-    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+    return shaped_like(q, q, *(given[name] for name in _LEARNT[1:]))
 
 
 @operator(_gradient_shapes)
@@ -132,8 +126,7 @@ def _pair_attention_backward(
     grads = _attend_backward(
         walks, qkv, tables, _scale_for(q, scale), out, log_sums, grad, [True] * 3
     )
-    found: Any = tuple(q.new_empty(0) if one is None else one for one in grads)
-    return found
+    return or_empty(q, *grads)
 
 
 def _traced_backward(
@@ -211,7 +204,7 @@ def _dot_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `own` and `table` in `<own, partner + R(table)>`."""
-    grad_own, grad_table = map(_buffer, (own, table), wanted)
+    grad_own, grad_table = empty_gradients((own, table), wanted)
     ext.pair_sum(walk, grad, partner, table, grad_own, own, grad_table)
     return grad_own, grad_table
 

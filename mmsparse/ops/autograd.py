@@ -1,10 +1,11 @@
 """What the autograd Functions of the ops share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 
@@ -28,3 +29,10 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         return (guarded if torch.is_grad_enabled() else backward)(ctx, *grads)
 
     return choose
+
+
+def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [
+        tensor.new_empty(tensor.shape) if needed and tensor is not None else None
+        for tensor, needed in zip(inputs, wanted, strict=False)
+    ]

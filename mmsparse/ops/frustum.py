@@ -10,18 +10,18 @@ from .arguments import check_floating, reals
 from .autograd import first_order
 from .dense import check_dense_size
 from .ext_loader import ext
-from .interpolate import _gather, _scatter
+from .interpolate import gather_by_segment, scatter_by_segment
 from .library import operator
 from .precision import accumulator, needs_widening
 from .segment import Segments
 from .tracing import constant
-from .voxels import _grid
+from .voxel_grid import voxel_grid
 
 
 @constant
-def _voxel_grid(voxel_size: Sequence[float], bounds: Sequence[float]) -> tuple[tuple, ...]:
+def _constant_grid(voxel_size: Sequence[float], bounds: Sequence[float]) -> tuple[tuple, ...]:
     """The lowest corner, the voxel's size and the number of voxels, each as x, y, z."""
-    grid = _grid(voxel_size, bounds)
+    grid = voxel_grid(voxel_size, bounds)
     return tuple(grid.low), tuple(grid.size), tuple(grid.extents)
 
 
@@ -37,7 +37,7 @@ class FrustumCells:
         voxel_size: Sequence[float],
         point_range: Sequence[float],  # x0, y0, z0, x1, y1, z1
     ) -> None:
-        low, size, extents = _voxel_grid(voxel_size, point_range)
+        low, size, extents = _constant_grid(voxel_size, point_range)
         points = reals("points", points, ("B", "N", "D", "H", "W", 3))
         self._frustum, self._extents = points.shape[:-1], extents
         ids = torch.arange(points.shape[0], device=points.device).view(-1, 1, 1, 1, 1)
@@ -78,7 +78,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weights: Tensor, segments: Segments) -> Tensor:
         ctx.save_for_backward(rows, weights)
         ctx.segments = segments
-        return _scatter(rows, segments, weights)
+        return scatter_by_segment(rows, segments, weights)
 
     @staticmethod
     @first_order
@@ -86,7 +86,7 @@ class _Pool(torch.autograd.Function):
         (rows, weights), (for_rows, for_weights, _) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.contiguous()
         return (
-            _gather(grad, ctx.segments, weights) if for_rows else None,
+            gather_by_segment(grad, ctx.segments, weights) if for_rows else None,
             _depth_grad(rows, grad, ctx.segments, weights) if for_weights else None,
             None,
         )

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import packed, reals
+from .arguments import floats, int32s, packed, reals
 from .autograd import first_order
 from .ext_loader import ext
 from .library import operator
-from .operands import as_type, floats, in_one_type, int32s
-from .precision import accumulator
+from .precision import accumulator, as_type, in_one_type
 
 
 def gather_columns(

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import integers, reals
+from .arguments import check_rows, integers, reals
 from .autograd import first_order
 from .ext_loader import ext
 from .library import operator
 from .precision import accumulator, needs_widening
-from .segment import Segments, check_rows
+from .segment import Segments
 
 
 def _corner_shapes(points: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -47,13 +47,13 @@ def corner_table(
     return _corners(points, coords, index, steps)
 
 
-def _gather(features: Tensor, segments: Segments, weights: Tensor) -> Tensor:
+def gather_by_segment(features: Tensor, segments: Segments, weights: Tensor) -> Tensor:
     out = features.new_empty(weights.shape[0], features.shape[1])
     ext.weighted_gather(features.contiguous(), segments.ids.view_as(weights), weights, out)
     return out
 
 
-def _scatter(values: Tensor, segments: Segments, weights: Tensor) -> Tensor:
+def scatter_by_segment(values: Tensor, segments: Segments, weights: Tensor) -> Tensor:
     out = values.new_empty(segments.count, values.shape[1])
     ext.weighted_scatter(*segments._grouped(), values.contiguous(), weights, out)
     return out
@@ -63,8 +63,8 @@ class _Weighted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, segments: Segments, weights: Tensor, scatter: bool) -> Tensor:
         ctx.save_for_backward(weights)
-        ctx.segments, ctx.adjoint = segments, _gather if scatter else _scatter
-        return (_scatter if scatter else _gather)(x, segments, weights)
+        ctx.segments, ctx.adjoint = segments, gather_by_segment if scatter else scatter_by_segment
+        return (scatter_by_segment if scatter else gather_by_segment)(x, segments, weights)
 
     @staticmethod
     @first_order

@@ -222,3 +222,13 @@ def operator(
         return wrapping(function, call)
 
     return register
+
+
+def or_empty(like: Tensor, *results: Tensor | None) -> Any:
+    """An operator cannot return None, so an empty tensor stands for it."""
+    return tuple(like.new_empty(0) if result is None else result for result in results)
+
+
+def shaped_like(like: Tensor, *tensors: Tensor | None) -> Any:
+    """The shape rule that goes with `or_empty`."""
+    return or_empty(like, *(None if x is None else x.new_empty(x.shape) for x in tensors))

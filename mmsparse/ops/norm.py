@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .arguments import packed
 from .autograd import direct_apply, first_order
 from .ext_loader import ext
-from .library import operator
+from .library import operator, or_empty, shaped_like
 from .precision import accumulator, needs_widening, widened
 from .tracing import tracing
 
@@ -151,15 +151,10 @@ def _copies(tensors: tuple[Tensor | None, ...]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.clone() for tensor in tensors]
 
 
-def _learnt_like(tensor: Tensor | None, x: Tensor) -> Tensor:
-    """An operator cannot return None, so an empty tensor stands for it."""
-    return x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
-
-
 def _gradient_shapes(
     x: Tensor, out: Tensor | None, weight: Tensor | None, bias: Tensor | None, **_: Any
 ) -> tuple[Tensor, ...]:
-    return tuple(_learnt_like(tensor, x) for tensor in (x, weight, bias, out))
+    return shaped_like(x, x, weight, bias, out)
 
 
 @operator(_gradient_shapes, name="_batch_norm_grads")
@@ -175,8 +170,7 @@ def _gradients_op(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tensors = x.contiguous(), grad.contiguous(), packed(out), statistics.contiguous(), weight, bias
     *grads, masked = norm_backward(*tensors, Norm(training=training), relu, None)
-    found = [*grads, None if out is None else masked]
-    return tuple(x.new_empty(0) if one is None else one for one in found)  # type: ignore[return-value]
+    return or_empty(x, *grads, None if out is None else masked)
 
 
 def _traced_backward(
@@ -194,8 +188,7 @@ def _result_shapes(
     x: Tensor, mean: Tensor | None, variance: Tensor | None, batches: Tensor | None, **_: Any
 ) -> tuple[Tensor, ...]:
     statistics = x.new_empty(4, x.shape[1], dtype=accumulator(x.dtype))
-    state = (_learnt_like(tensor, x) for tensor in (mean, variance, batches))
-    return x.new_empty(x.shape), statistics, *state
+    return x.new_empty(x.shape), statistics, *shaped_like(x, mean, variance, batches)
 
 
 @operator(
@@ -222,7 +215,7 @@ def _norm_op(
     state = mean, variance, batches = _copies((mean, variance, batches))
     norm = Norm(packed(weight), packed(bias), mean, variance, eps, training, momentum, batches)
     results = norm_forward(x.contiguous(), norm, packed(residual), relu, None)
-    return *results, *(x.new_empty(0) if one is None else one for one in state)  # type: ignore[return-value]
+    return or_empty(x, *results, *state)
 
 
 def _traced(x: Tensor, norm: Norm, residual: Tensor | None, relu: bool) -> Tensor:

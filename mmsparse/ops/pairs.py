@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operands import int32s
+from .arguments import int32s
 from .segment import Segments
 from .tracing import Composite, size
 

@@ -1,5 +1,7 @@
 """Which type an op computes in."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,19 @@ def uses_tf32(features: Tensor) -> bool:
     # Reading the older flag raises once the newer one has been set.
     precision = getattr(matmul, "fp32_precision", None)
     return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def in_one_type(*tensors: Tensor, autocast: bool = False) -> tuple[list[Tensor], torch.dtype]:
+    """The tensors, contiguous and in a type that their device has kernels for; the result's type.
+
+    Types are promoted as in torch. Under autocast, products run in its type and copies do not.
+    """
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    if autocast and dtype is not torch.float64:
+        dtype = autocast_dtype(tensors[0]) or dtype
+    working = torch.float32 if dtype in SIXTEEN_BIT and not tensors[0].is_cuda else dtype
+    return [as_type(tensor, working).contiguous() for tensor in tensors], dtype
+
+
+def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # `to` costs more than the test

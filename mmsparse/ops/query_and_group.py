@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .arguments import floats
 from .autograd import first_order
 from .group_points import gather_columns, grouping_operation, scatter_columns
 from .library import operator
-from .operands import as_type, floats, in_one_type
+from .precision import as_type, in_one_type
 from .search import ball_query, knn
 
 

@@ -6,13 +6,12 @@ nobody's neighbour, and is sampled only as the first row of its cloud.
 """
 
 import math
-from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .arguments import integers, reals
+from .arguments import integers, reals, whole_number
 from .ext_loader import ext
 from .library import operator
 from .tracing import unknown_size
@@ -21,13 +20,7 @@ _MAX_COUNT = 1_000_000_000
 
 
 def _count(name: str, value: int) -> int:
-    try:
-        count = index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
-    if not 0 <= count <= _MAX_COUNT:
-        raise ValueError(f"{name} must be from 0 to {_MAX_COUNT}, got {count}")
-    return count
+    return whole_number(name, value, 0, _MAX_COUNT)
 
 
 def _in_one_dtype(xyz: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:

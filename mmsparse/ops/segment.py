@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import check_floating, integers
+from .arguments import check_rows, integers
 from .autograd import first_order
 from .ext_loader import ext
 from .library import operator
@@ -49,15 +49,6 @@ class Segments(Composite):
 
     def __repr__(self) -> str:
         return f"Segments({self.ids.shape[0]} rows in {self.count})"
-
-
-def check_rows(name: str, matrix: Tensor | None, rows: int | None = None) -> Tensor:
-    """`matrix`, which must be floating point and (rows, C)."""
-    matrix = check_floating(name, matrix)
-    if matrix.dim() != 2 or rows not in (None, matrix.shape[0]):
-        wanted = "N" if rows is None else rows
-        raise ValueError(f"{name} must have shape ({wanted}, C), got {tuple(matrix.shape)}")
-    return matrix
 
 
 def _reduce(x: Tensor, segments: Segments, reduction: str, winners: Tensor | None = None) -> Tensor:

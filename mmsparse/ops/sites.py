@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .arguments import integers
+from .arguments import check_rows, integers
 from .coords import unique_coords
-from .segment import Segments, check_rows, segment_broadcast, segment_reduce
+from .segment import Segments, segment_broadcast, segment_reduce
 
 
 def select_rows(

@@ -10,7 +10,7 @@ from .arguments import check_floating
 from .autograd import direct_apply, first_order
 from .dense import check_dense_size
 from .ext_loader import ext
-from .library import operator
+from .library import operator, or_empty, shaped_like
 from .precision import accumulator, autocast_dtype
 from .spline_options import PerAxis, Sampling, read_sampling, read_shape
 from .spline_prefilter import prefiltered
@@ -140,10 +140,7 @@ _apply_pull, _apply_slopes, _apply_push = map(direct_apply, (_Pull, _Slopes, _Pu
 def _gradients_like(
     input: Tensor, grid: Tensor, for_input: bool, for_grid: bool, **_: Any
 ) -> tuple[Tensor, Tensor]:
-    return (
-        input.new_empty(input.shape if for_input else 0),
-        grid.new_empty(grid.shape if for_grid else 0),
-    )
+    return shaped_like(input, input if for_input else None, grid if for_grid else None)
 
 
 @operator(_gradients_like, name="_spline_backward")
@@ -158,11 +155,7 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     """The backward pass of a traced pull or push. A gradient that is not wanted is empty."""
     backward = _push_backward if of_push else _pull_backward
-    grad_input, grad_grid = backward(grad, input, grid, sampling, for_input, for_grid)
-    return (
-        input.new_empty(0) if grad_input is None else grad_input,
-        grid.new_empty(0) if grad_grid is None else grad_grid,
-    )
+    return or_empty(input, *backward(grad, input, grid, sampling, for_input, for_grid))
 
 
 def _traced_backward(

@@ -7,11 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .arguments import reals
+from .arguments import int32s, reals
 from .coords import build_index, identity_rule, neighbor_table
 from .ext_loader import ext
 from .library import operator
-from .operands import int32s
 from .pairs import MAX_PAIRS, PairList
 from .segment import Segments
 from .tracing import own, unknown_size

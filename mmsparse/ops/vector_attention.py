@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import first_order
+from .arguments import floats, int32s
+from .autograd import empty_gradients, first_order
 from .ext_loader import ext
 from .library import operator
-from .operands import as_type, empty_gradients, floats, in_one_type, int32s
-from .precision import accumulator
+from .precision import accumulator, as_type, in_one_type
 
 
 def _neighbour_rows(own: Tensor | None, source: Tensor, idx: Tensor) -> Tensor:

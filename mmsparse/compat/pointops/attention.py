@@ -7,9 +7,8 @@ entries at a pair's `rel_idx` (M, 3). `n_max` is accepted and not needed.
 import torch
 from torch import Tensor
 
-from ...ops.arguments import integers
+from ...ops.arguments import floats, integers
 from ...ops.attention import pair_dot, pair_sum
-from ...ops.operands import floats
 from ...ops.pairs import PairList
 
 

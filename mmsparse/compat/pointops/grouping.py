@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...ops.arguments import floats
 from ...ops.interpolate import weighted_gather
-from ...ops.operands import floats
 from ...ops.vector_attention import gather_rows, vector_aggregate, vector_subtract
 from .search import furthestsampling, knnquery
 

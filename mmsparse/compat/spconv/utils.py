@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...ops.arguments import reals
 from ...ops.coords import unique_coords
+from ...ops.voxel_grid import MAX_EXTENT
 from ...ops.voxels import voxelize
 from ...sparse.kernel_spec import MAX_AXES
 from ...utils.checks import check_count, check_numbers
@@ -20,8 +21,6 @@ __all__ = [
     "VoxelGeneratorV2",
     "gather_features_by_pc_voxel_id",
 ]
-
-_MAX_EXTENT = 2**24  # float32 tells no more cells apart
 
 
 class PointToVoxel:
@@ -48,10 +47,10 @@ class PointToVoxel:
         low, high = bounds.reshape(2, axes)
         with np.errstate(all="ignore"):
             extents = np.floor(((high - low) / size).astype(float) + 0.5)
-        if not ((size > 0) & (extents >= 1) & (extents <= _MAX_EXTENT)).all():
+        if not ((size > 0) & (extents >= 1) & (extents <= MAX_EXTENT)).all():
             raise ValueError(
                 f"vsize_xyz {vsize_xyz} over coors_range_xyz {coors_range_xyz} gives"
-                f" {extents.tolist()} cells; sizes must be positive, with 1 to {_MAX_EXTENT} cells"
+                f" {extents.tolist()} cells; sizes must be positive, with 1 to {MAX_EXTENT} cells"
             )
         self._grid = low.tolist(), size.tolist(), extents.tolist()
         # These three are in z, y, x order.
