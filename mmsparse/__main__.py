@@ -9,7 +9,7 @@ from importlib import import_module
 from . import __version__
 from .cli import run_command
 
-# Each but `run` is a module of `cli`, imported only when it is asked for.
+# Each is a module of `cli`, imported only when it is asked for.
 _COMMANDS = {
     "demo": "train a small detector on simulated scans, and draw what it finds",
     "init": "inspect a folder of labelled clouds, and write a config for it",
@@ -37,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not argv:
         parser.exit(2, parser.format_help())
     name = parser.parse_args(argv[:1]).command
-    if name == "run":
-        return import_module("mmsparse.compat.launch").run(argv[1:])
+    if name == "run":  # the script's arguments and environment are its own
+        return import_module("mmsparse.cli.run").main(argv[1:])
     # Idle threads that spin slow training many times over on cores that anything else wants.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     return run_command(name, argv[1:])

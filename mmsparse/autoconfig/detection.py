@@ -26,9 +26,9 @@ from mmsparse.datasets.encoding import Encoding
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.engine import tree
-from mmsparse.evaluation.base import Table, format_table
 from mmsparse.io import Boxes, PointCloud, read_points
-from mmsparse.utils.checks import relabelling
+from mmsparse.utils.classes import relabelling
+from mmsparse.utils.tables import Table, format_table
 
 MAX_CLASSES = 64
 VOXELS_PER_OBJECT = 8  # across the narrowest class

@@ -12,8 +12,8 @@ from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, reci
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.engine import tree
-from mmsparse.evaluation.base import Table, format_table
 from mmsparse.io import PointCloud, read_points
+from mmsparse.utils.tables import Table, format_table
 
 MAX_CLASSES = 256
 RARE_POINTS, RARE_SHARE = 5000, 0.0005  # a class below both is left out

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmsparse.cli.options import check_output
+from mmsparse.cli.options import check_output, command_parser
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mmsparse export", description=__doc__, allow_abbrev=False)
+    parser = command_parser("export", __doc__)
     add = parser.add_argument
     add("checkpoint", type=Path, help="a .pth file")
     add("output", type=Path, help="a .pt2 file, or for PointPillars an .onnx file")

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mmsparse.cli.options import command_parser
+
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mmsparse init", description=__doc__, allow_abbrev=False)
+    parser = command_parser("init", __doc__)
     add = parser.add_argument
     add("folder", type=Path, help="clouds, with their boxes or point labels")
     add("--out", "-o", type=Path, metavar="CONFIG.py", help="(default: the folder's name, here)")

@@ -1,6 +1,5 @@
-"""`mmsparse ops`: the registered ops and layers, with their signatures."""
+"""Lists the registered ops and layers, with their signatures."""
 
-import argparse
 import difflib
 import inspect
 import re
@@ -9,13 +8,13 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from mmsparse.cli.options import command_parser
+
 _MODULE_PATH = re.compile(r"\b(?:mmsparse|collections|typing|torch\.nn\.modules)(?:\.\w+)*\.(?=\w)")
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "mmsparse ops", description="Lists the registered ops and layers, with their signatures."
-    )
+    parser = command_parser("ops", __doc__)
     parser.add_argument(
         "name", nargs="?", default="", help="part of a name; a whole name also prints its manual"
     )

@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 
-def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def command_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
         f"mmsparse {name}",
         description=description,
         epilog="Add --debug for the traceback of an error.",
         allow_abbrev=False,
     )
+
+
+def config_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = command_parser(name, description)
     parser.add_argument(
         "--cfg-options",
         nargs="+",

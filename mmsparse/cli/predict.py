@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmsparse.cli.errors import describe
+from mmsparse.cli.options import command_parser
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mmsparse predict", description=__doc__, allow_abbrev=False)
+    parser = command_parser("predict", __doc__)
     add = parser.add_argument
     add("checkpoint", type=Path, help="a .pth file")
     add("files", nargs="+", type=Path, help="clouds, or folders of them")

@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmsparse.cli.options import command_parser
+
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mmsparse show", description=__doc__, allow_abbrev=False)
+    parser = command_parser("show", __doc__)
     add = parser.add_argument
     add("cloud", type=Path, help="its boxes or labels are found in the usual folder layouts")
     add("--out", "-o", type=Path, help="a .png, .jpg, .svg, .pdf or .html (default: NAME_view.png)")

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.registry import TRANSFORMS
-from mmsparse.utils.checks import check_classes
+from mmsparse.utils.classes import check_classes
 from mmsparse.utils.files import StrPath
 from mmsparse.utils.progress import track
 
@@ -29,6 +29,13 @@ class Transform(ABC):
     @abstractmethod
     def __call__(self, sample: Sample, rng: np.random.Generator, dataset: "LidarDataset") -> None:
         """Changes `sample` in place, with no randomness but `rng`."""
+
+    def _require(self, dataset: "LidarDataset", key: str) -> None:
+        if key not in dataset.load(0):
+            raise ValueError(
+                f"{type(self).__name__} needs {key.replace('_', ' ')}, and this "
+                f"{type(dataset).__name__} has none"
+            )
 
 
 Pipeline = Sequence[Mapping[str, Any] | Transform]
@@ -62,9 +69,7 @@ class LidarDataset(ABC):
         for transform in self.pipeline:
             transform(sample, rng, self)
         if "boxes" in sample:
-            wanted = sample["labels"] >= 0
-            for key in sample.keys() & {"boxes", "labels", "velocities"}:
-                sample[key] = sample[key][wanted]
+            take_boxes(sample, sample["labels"] >= 0)
         return sample
 
     def check(self) -> None:
@@ -133,3 +138,16 @@ def find_folder(data_root: StrPath, candidates: Sequence[str], dataset: str) -> 
         if (root / candidate).is_dir():
             return root / candidate
     raise FileNotFoundError(f"{root}: not a {dataset} folder, as it has no {candidates[0]}/")
+
+
+def take_points(sample: Sample, rows: np.ndarray) -> None:
+    """Keeps the points at the indices `rows`. `take` is several times faster than `[]` on rows."""
+    for key in ("points", "point_labels"):
+        if key in sample:
+            sample[key] = sample[key].take(rows, 0)
+
+
+def take_boxes(sample: Sample, rows: np.ndarray) -> None:
+    """Keeps the boxes at `rows`, with all that goes with them."""
+    for key in sample.keys() & {"boxes", "labels", "velocities"}:
+        sample[key] = sample[key][rows]

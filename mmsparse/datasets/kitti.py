@@ -16,7 +16,7 @@ from mmsparse.io.kitti import (
 )
 from mmsparse.io.scans import count_points, read_scan
 from mmsparse.registry import DATASETS
-from mmsparse.utils.checks import relabelling
+from mmsparse.utils.classes import relabelling
 from mmsparse.utils.files import StrPath, list_stems
 
 DEFAULT_IMAGE_SIZE = (1242, 375)

@@ -15,7 +15,8 @@ from mmsparse.datasets.encoding import Encoding
 from mmsparse.io.nuscenes import TABLES, NuScenesIndex, check_sweep, read_index, read_sweep
 from mmsparse.io.nuscenes_names import CLASSES, SPLITS, val_scenes
 from mmsparse.registry import DATASETS
-from mmsparse.utils.checks import check_count, class_indices, relabelling
+from mmsparse.utils.checks import check_count
+from mmsparse.utils.classes import class_indices, relabelling
 from mmsparse.utils.files import StrPath
 
 INDEX_VERSION = 1

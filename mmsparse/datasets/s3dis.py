@@ -12,7 +12,8 @@ from mmsparse.datasets.cache import cached_arrays
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.io.s3dis import CLASSES, Room, object_files, read_room
 from mmsparse.registry import DATASETS
-from mmsparse.utils.checks import check_count, class_indices, relabelling
+from mmsparse.utils.checks import check_count
+from mmsparse.utils.classes import class_indices, relabelling
 from mmsparse.utils.files import StrPath
 
 FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, find_folder
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.io.scans import check_point_labels, count_points, read_labelled_scan
 from mmsparse.registry import DATASETS
-from mmsparse.utils.checks import class_indices
+from mmsparse.utils.classes import class_indices
 from mmsparse.utils.files import StrPath, list_stems
 
 RAW_IDS = {

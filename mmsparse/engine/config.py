@@ -15,7 +15,8 @@ from mmengine.config import Config
 from mmsparse.engine import schema, tree
 from mmsparse.engine.overrides import apply_override
 from mmsparse.engine.shipped import find_config
-from mmsparse.utils.checks import check_classes, check_count
+from mmsparse.utils.checks import check_count
+from mmsparse.utils.classes import check_classes
 from mmsparse.utils.files import StrPath
 
 Section = dict[str, Any]

@@ -10,7 +10,8 @@ import torch
 
 from mmsparse import ops
 from mmsparse.datasets.base import LidarDataset
-from mmsparse.datasets.encoding import Block, BlockGrid, Encoding, localise
+from mmsparse.datasets.block_grid import Block, BlockGrid
+from mmsparse.datasets.encoding import Encoding, localise
 from mmsparse.engine import mmdet3d, schema, tree
 from mmsparse.engine.checkpoint import load_checkpoint, load_weights
 from mmsparse.engine.config import RunConfig, choose_device, load_config

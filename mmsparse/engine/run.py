@@ -131,12 +131,12 @@ class _Run:
                 stopped, overdue = self.group.any(bool(signals), self._silence() > LONGEST_SILENCE)
                 if step % config.log_interval == 0 or overdue:
                     self._log()
-                if step % config.checkpoint_interval == 0:
-                    self._save()
-                    self._draw()
                 if step % config.val_interval == 0 and step < self.last_step:
                     self._save()
                     self._evaluate()
+                elif step % config.checkpoint_interval == 0:
+                    self._save()
+                    self._draw()
             self._save()
         if self.group.any(bool(signals))[0]:
             raise KeyboardInterrupt(f"after step {trainer.steps_done}; go on with --resume")

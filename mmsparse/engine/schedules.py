@@ -31,9 +31,8 @@ class OneCycle:
         else:
             base, distance = self.end, (done - self.rise) / (1 - self.rise)
         nearness = (1 + math.cos(math.pi * distance)) / 2  # to the peak
-        return lr * (base + (self.peak - base) * nearness), beta + (
-            self.peak_beta - beta
-        ) * nearness
+        factor = base + (self.peak - base) * nearness
+        return lr * factor, beta + (self.peak_beta - beta) * nearness
 
 
 @SCHEDULES.register_module()

@@ -8,11 +8,11 @@ import numpy as np
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
-from mmsparse.utils.checks import check_classes
+from mmsparse.utils.classes import check_classes
+from mmsparse.utils.tables import Table, format_table
 
 Record = Mapping[str, Any]
 Scores = dict[str, float]
-Table = list[list[str | float | None]]  # the first row is the header
 
 
 class Metric(BaseMetric):
@@ -84,16 +84,3 @@ class Metric(BaseMetric):
 
 def name_of(sample: Record) -> str:
     return f"sample {sample['id']}" if "id" in sample else "a sample"
-
-
-def format_table(table: Table) -> str:
-    """Aligns the columns: the first to the left, the others to the right."""
-    cells = [
-        ["-" if c is None else f"{c:.2f}" if isinstance(c, float) else c for c in row]
-        for row in table
-    ]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()
-        for name, *rest in cells
-    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsparse.evaluation.base import Metric, Record, Scores, Table, name_of
+from mmsparse.evaluation.base import Metric, Record, Scores, name_of
 from mmsparse.evaluation.kitti_ap import DIFFICULTIES, MIN_OVERLAP, kitti_ap
 from mmsparse.io.kitti import (
     KittiObjects,
@@ -19,6 +19,7 @@ from mmsparse.io.kitti import (
 from mmsparse.registry import METRICS
 from mmsparse.utils.files import StrPath, list_stems
 from mmsparse.utils.progress import track
+from mmsparse.utils.tables import Table
 
 # Predictions whose bottom centre lies outside are dropped, as for mmdetection3d's figures.
 SCORED_FROM, SCORED_TO = (0, -40, -3), (70.4, 40, 0)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsparse.evaluation.base import Metric, Record, Scores, Table, name_of
+from mmsparse.evaluation.base import Metric, Record, Scores, name_of
 from mmsparse.evaluation.nuscenes_devkit import check_devkit, devkit_summary
 from mmsparse.io.nuscenes_names import CLASSES, SPLITS
 from mmsparse.registry import METRICS
-from mmsparse.utils.checks import class_indices
+from mmsparse.utils.classes import class_indices
 from mmsparse.utils.files import StrPath, atomic_write
+from mmsparse.utils.tables import Table
 
 MAX_BOXES = 500  # of a sample; the benchmark refuses more
 MOVING_FROM = 0.2  # metres a second

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mmsparse.evaluation.base import Metric, Record, Scores, Table, name_of
+from mmsparse.evaluation.base import Metric, Record, Scores, name_of
 from mmsparse.registry import METRICS
+from mmsparse.utils.tables import Table
 
 
 @METRICS.register_module()

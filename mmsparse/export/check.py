@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmsparse.export.programs import NOT_FINITE
 from mmsparse.models import Batch, VoxelDetector
+from mmsparse.models.checks import NOT_FINITE
 
 TRACED_POINTS, CHECKED_POINTS = 100, (0, 1, 777, 5000)
 _NOISE, _DRAWS = 1e-3, 8  # the noise is well above rounding

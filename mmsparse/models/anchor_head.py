@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from mmsparse import ops
 from mmsparse.models import box_coding, losses
 from mmsparse.models.anchors import AnchorGrid
+from mmsparse.models.checks import NOT_FINITE
 from mmsparse.registry import MODELS
 from mmsparse.utils.checks import check_count, check_fraction, check_numbers
 
@@ -126,7 +127,7 @@ class AnchorHead(nn.Module):
 
     def _select(self, outputs: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
         if not np.isfinite(outputs).all():
-            raise FloatingPointError("the model's outputs are not finite")
+            raise FloatingPointError(NOT_FINITE)
         order = rows.argsort()  # equal scores go to the lower anchor, on any device
         logits, deltas, bins = np.split(outputs[order], [self.num_classes, -2], 1)
         boxes = box_coding.decode(deltas, bins.argmax(1), self.grid.host_boxes[rows[order]])

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmsparse.models.checks import check_sizes
-from mmsparse.utils.checks import check_numbers
+from mmsparse.utils.checks import check_numbers, check_sizes
 
 YAWS = (0.0, 1.57)  # not pi/2: published weights were trained with this
 

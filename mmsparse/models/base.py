@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from mmsparse.models.batch import Batch
 from mmsparse.registry import MODELS
-from mmsparse.utils.checks import check_classes, check_count
+from mmsparse.utils.checks import check_count
+from mmsparse.utils.classes import check_classes
 
 
 class Model(nn.Module, ABC):

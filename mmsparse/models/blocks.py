@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmsparse.models.checks import NOT_FINITE
 from mmsparse.utils.checks import check_block_size, check_count, check_fraction
 
 MAX_OVERLAP = 0.9
@@ -49,7 +50,7 @@ class Blocks:
                 logits = logits_of([strip.take(rows, 0) for rows in blocks])
                 sums.index_add_(0, torch.from_numpy(np.concatenate(blocks)), logits.float().cpu())
             if not sums.isfinite().all():
-                raise FloatingPointError("the model's outputs are not finite")
+                raise FloatingPointError(NOT_FINITE)
             labels[by_x[start:end]] = sums.argmax(1).numpy()
         return labels
 

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Array = TypeVar(
-    "Array", np.ndarray, Tensor
-)  # `predict` decodes on the host, an export in its graph
+# `predict` decodes on the host, an export in its graph.
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:  # (N, 7), (N, 7) -> (N, 7)

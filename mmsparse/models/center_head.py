@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from mmsparse import ops
 from mmsparse.models import center_coding, losses
-from mmsparse.models.checks import MAX_COUNT, norm_arguments
+from mmsparse.models.checks import MAX_COUNT, NOT_FINITE, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
 from mmsparse.registry import MODELS
-from mmsparse.utils.checks import check_count, check_fraction, check_numbers, class_indices
+from mmsparse.utils.checks import check_count, check_fraction, check_numbers
+from mmsparse.utils.classes import class_indices
 
 _BOX_BRANCHES = {"reg": 2, "height": 1, "dim": 3, "rot": 2}
 _HEAT_BIAS = -2.19  # a score of 0.1
@@ -195,7 +196,7 @@ class CenterHead(nn.Module):
         ends = list(accumulate(index.shape[1] for index in picks))[:-1]
         all_rows = torch.cat(rows, 1).cpu().float().numpy()
         if not np.isfinite(all_rows).all():
-            raise FloatingPointError("the model's outputs are not finite")
+            raise FloatingPointError(NOT_FINITE)
 
         predictions = []
         for picked, numbers in zip(torch.cat(picks, 1).cpu().numpy(), all_rows, strict=True):

@@ -1,19 +1,12 @@
-"""Checks of the sizes and norm settings that a config gives to a model."""
+"""Checks of the sizes and norm settings that a config gives to a model, and of its outputs."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from mmsparse.utils.checks import check_count, check_fraction, check_numbers
+from mmsparse.utils.checks import check_count, check_fraction
 
+NOT_FINITE = "the model's outputs are not finite"
 MAX_COUNT = 8192  # of channels, layers or a stride
-
-
-def check_sizes(name: str, values: Any) -> list[float]:
-    """`values` as three positive lengths."""
-    sizes = check_numbers(name, values, 3)
-    if min(sizes) <= 0:
-        raise ValueError(f"{name} must be positive, not {values!r}")
-    return list(sizes)
 
 
 def check_stages(name: str, values: Any, stages: int | None = None) -> list[int]:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from mmsparse.models.checks import check_stages
 from mmsparse.models.point_parts import point_levels
 from mmsparse.nn import FeaturePropagation, PAConv
+from mmsparse.nn.fusion import normalize
 from mmsparse.nn.paconv import kernel_similarity
-from mmsparse.nn.pointnet import RowMLP, normalize
+from mmsparse.nn.point_parts import RowMLP
 from mmsparse.registry import MODELS
 from mmsparse.sparse import PointSet, SparseTensor
 from mmsparse.utils.checks import check_count, check_fraction

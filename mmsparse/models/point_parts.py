@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mmsparse import ops
-from mmsparse.nn.pointnet import RowMLP
+from mmsparse.nn.point_parts import RowMLP
 from mmsparse.sparse import PointSet, SparseTensor
 from mmsparse.utils.checks import check_count, check_fraction
 

@@ -10,7 +10,8 @@ from mmsparse import ops
 from mmsparse.models.checks import check_stages
 from mmsparse.models.point_parts import TransitionUp, point_levels
 from mmsparse.nn import PointTransformerAttention, SetAbstraction
-from mmsparse.nn.pointnet import RowMLP, normalize
+from mmsparse.nn.fusion import normalize
+from mmsparse.nn.point_parts import RowMLP
 from mmsparse.registry import MODELS
 from mmsparse.sparse import PointSet, SparseTensor
 from mmsparse.utils.checks import check_count

@@ -10,13 +10,13 @@ from mmsparse import ops
 from mmsparse.models.checks import check_stages
 from mmsparse.models.point_parts import TransformerBlock, cloud_sizes, drop_rates
 from mmsparse.nn import SerializedAttention, SerializedPatches, SubMConv, prefetch_maps
-from mmsparse.nn.pointnet import normalize
+from mmsparse.nn.fusion import normalize
+from mmsparse.ops.curves import ORDERS
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.utils.checks import check_count
 
 CURVE_DEPTH = 16  # fixed, or a Hilbert order would depend on the rest of the batch
-ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
 
 
 class Level(NamedTuple):

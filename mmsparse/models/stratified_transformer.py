@@ -9,7 +9,8 @@ from mmsparse import ops
 from mmsparse.models.checks import check_stages
 from mmsparse.models.point_parts import TransformerBlock, TransitionUp, drop_rates, point_levels
 from mmsparse.nn import SetAbstraction, StratifiedAttention
-from mmsparse.nn.pointnet import RowMLP, normalize
+from mmsparse.nn.fusion import normalize
+from mmsparse.nn.point_parts import RowMLP
 from mmsparse.registry import MODELS
 from mmsparse.sparse import PointSet, SparseTensor
 from mmsparse.utils.checks import check_count

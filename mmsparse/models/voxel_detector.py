@@ -11,12 +11,11 @@ from torch import Tensor
 from mmsparse import ops
 from mmsparse.models.base import Model, build_part
 from mmsparse.models.batch import Batch
-from mmsparse.models.checks import check_sizes
 from mmsparse.models.pillar_encoder import PillarEncoder, Pillars
 from mmsparse.nn import prefetch_maps
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
-from mmsparse.utils.checks import check_count, check_point_range
+from mmsparse.utils.checks import check_count, check_point_range, check_sizes
 
 MAX_MAP_CELLS = 2048 * 2048  # SECOND on KITTI has 200 x 176
 MAX_GRID_HEIGHT = 4096  # and 40

@@ -14,11 +14,12 @@ from mmsparse import ops
 from mmsparse.models.base import Model, build_part
 from mmsparse.models.batch import Batch
 from mmsparse.models.blocks import Blocks
-from mmsparse.models.checks import check_sizes
+from mmsparse.models.checks import NOT_FINITE
 from mmsparse.nn import prefetch_maps
 from mmsparse.ops.voxel_grid import MAX_EXTENT
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
+from mmsparse.utils.checks import check_sizes
 
 
 class SegmentorInputs(NamedTuple):
@@ -156,7 +157,7 @@ class VoxelSegmentor(Model):
         best, labels = self(inputs.voxels, inputs.geometry).detach().max(1)
         labels = labels.masked_fill_(~best.isfinite(), -1).index_select(0, inputs.point_voxel).cpu()
         if (labels < 0).any():
-            raise FloatingPointError("the model's outputs are not finite")
+            raise FloatingPointError(NOT_FINITE)
         return [{"labels": part.numpy()} for part in labels.split(inputs.sizes)]
 
     @torch.no_grad()

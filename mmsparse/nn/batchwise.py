@@ -9,17 +9,9 @@ from ..ops.segment import Segments, instance_norm, segment_broadcast, segment_re
 from ..ops.tracing import tracing
 from ..sparse.coord_set import CoordSet
 from ..sparse.tensor import SparseTensor
-from .layer import SparseModule
+from .layer import SparseModule, sites_of
 
 _SEGMENTS: WeakKeyDictionary[CoordSet, Segments] = WeakKeyDictionary()
-
-
-def sites_of(x: SparseTensor, layer: nn.Module) -> CoordSet:
-    """The checked sites of a layer's input."""
-    if not isinstance(x, SparseTensor):
-        raise TypeError(f"{type(layer).__name__} takes a sparse tensor, got {type(x).__name__}")
-    x.sites.check()
-    return x.sites
 
 
 def batch_segments(sites: CoordSet) -> Segments:

@@ -48,23 +48,17 @@ class Convolution(KernelLayer):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: SparseTensor, sites: Sites | None = None) -> SparseTensor:
-        if sites is None:
-            return self._fused(x, None, None, False)
-        return self._fused_onto(x, sites, None, False)
-
-    def _fused_onto(
-        self, x: SparseTensor, sites: Sites, norm: Norm | None, relu: bool
-    ) -> SparseTensor:
-        kernel_map, out = self._enter_onto(x, sites)
-        out.features = sparse_conv(
-            x.features, self.weight, kernel_map, self.bias, norm=norm, relu=relu
-        )
-        return out
+        return self._fused(x, None, None, False, sites)
 
     def _fused(
-        self, x: SparseTensor, norm: Norm | None, residual: Tensor | None, relu: bool
+        self,
+        x: SparseTensor,
+        norm: Norm | None,
+        residual: Tensor | None,
+        relu: bool,
+        sites: Sites | None = None,
     ) -> SparseTensor:
-        kernel_map, out = self._enter(x)
+        kernel_map, out = self._enter(x) if sites is None else self._enter_onto(x, sites)
         out.features = sparse_conv(
             x.features, self.weight, kernel_map, self.bias, norm=norm, residual=residual, relu=relu
         )

@@ -84,3 +84,14 @@ def conv_norm_act(
         out = conv(x)
         out = out._with(batch_norm_act(out.features, state, residual, relu, out.sites._count))
     return out if relu else out.replace_features(activation(out.features))
+
+
+def normalize(
+    x: Tensor, norm: nn.Module, residual: Tensor | None = None, relu: bool = True
+) -> Tensor:
+    """`relu(norm(x) + residual)` on (N, C), in one op unless `norm` is watched or unusual."""
+    state = fusable_norm(norm)
+    if state is not None:
+        return batch_norm_act(x, state, residual, relu)
+    x = norm(x) if residual is None else norm(x) + residual
+    return x.relu() if relu else x

@@ -51,19 +51,17 @@ class KernelLayer(SparseModule):
     def _enter(self, x: SparseTensor) -> tuple[KernelMap, SparseTensor]:
         """This layer's map, and its output, which still holds the input's features."""
         if not isinstance(x, SparseTensor):
-            raise TypeError(f"{type(self).__name__} takes a sparse tensor, got {type(x).__name__}")
+            raise not_sparse(self, x)
         out = x._with(x.features)
         kernel_map, out.sites, out._last_step = self._route(x.sites, x._last_step)
         return kernel_map, out
 
     def _enter_onto(self, x: SparseTensor, sites: Sites) -> tuple[KernelMap, SparseTensor]:
         """The same, with the output's sites given."""
-        name, outputs = (
-            type(self).__name__,
-            sites.sites if isinstance(sites, SparseTensor) else sites,
-        )
+        name = type(self).__name__
+        outputs = sites.sites if isinstance(sites, SparseTensor) else sites
         if not isinstance(x, SparseTensor):
-            raise TypeError(f"{name} takes a sparse tensor, got {type(x).__name__}")
+            raise not_sparse(self, x)
         if not isinstance(outputs, CoordSet):
             raise TypeError(
                 f"sites must be a CoordSet or a sparse tensor, got {type(sites).__name__}"
@@ -138,3 +136,15 @@ def prefetch_maps(module: nn.Module, sites: CoordSet) -> None:
             sites = sites.kernel_map(current.spec)[1]
         elif current is not None:
             pending.extend(reversed(current._modules.values()))
+
+
+def not_sparse(layer: nn.Module, given: object) -> TypeError:
+    return TypeError(f"{type(layer).__name__} takes a sparse tensor, got {type(given).__name__}")
+
+
+def sites_of(x: SparseTensor, layer: nn.Module) -> CoordSet:
+    """The checked sites of a layer's input."""
+    if not isinstance(x, SparseTensor):
+        raise not_sparse(layer, x)
+    x.sites.check()
+    return x.sites

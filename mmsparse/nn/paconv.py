@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from .. import ops
 from ..sparse.point_set import Neighbors, PointSet
 from ..utils.checks import check_count
-from .pointnet import RowMLP, check_features, normalize
+from .fusion import normalize
+from .point_parts import RowMLP, check_features
 
 
 class AssignScoreWithK(nn.Module):

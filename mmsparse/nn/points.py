@@ -12,8 +12,7 @@ from ..ops.interpolate import corner_table, weighted_gather
 from ..ops.segment import Segments, segment_reduce
 from ..ops.sites import select_rows
 from ..sparse.tensor import SparseTensor
-from .batchwise import sites_of
-from .layer import SparseModule
+from .layer import SparseModule, sites_of
 
 
 class _PointLayer(nn.Module):

@@ -10,19 +10,6 @@ from .fusion import fusable_conv, fusable_norm, fusable_relu
 from .layer import Sites, SparseModule
 
 
-def _start_onto(x: SparseTensor, sites: Sites, modules: list[Any]) -> tuple[SparseTensor, int]:
-    """Runs the first module onto `sites`, with what fuses into it. Also says how many ran."""
-    if not isinstance(modules[0], SparseModule):
-        raise TypeError(f"sites need a sparse layer to go to, got {type(modules[0]).__name__}")
-    first: Any = modules[0]
-    if not fusable_conv(first):
-        return first(x, sites), 1
-    norm = fusable_norm(modules[1])
-    position = 1 + (norm is not None)
-    relu = fusable_relu(modules[position])
-    return first._fused_onto(x, sites, norm, relu), position + relu
-
-
 class SparseSequential(nn.Sequential, SparseModule):
     """Gives a `SparseModule` the sparse tensor, and any other module only its features.
 
@@ -34,7 +21,11 @@ class SparseSequential(nn.Sequential, SparseModule):
         modules: list[Any] = [*self._modules.values(), None]
         position = 0
         if sites is not None:
-            x, position = _start_onto(x, sites, modules)
+            first = modules[0]
+            if not isinstance(first, SparseModule):
+                raise TypeError(f"sites need a sparse layer to go to, got {type(first).__name__}")
+            if not fusable_conv(first):
+                x, sites, position = first(x, sites), None, 1
         while (module := modules[position]) is not None:
             if not isinstance(x, SparseTensor):
                 x, position = module(x), position + 1
@@ -46,7 +37,7 @@ class SparseSequential(nn.Sequential, SparseModule):
             relu = (conv or norm is not None) and fusable_relu(modules[position])
             position += relu
             if conv:
-                x = module._fused(x, norm, None, relu)
+                x, sites = module._fused(x, norm, None, relu, sites), None
             elif norm is not None:
                 x = x._with(batch_norm_act(x.features, norm, None, relu, x.sites._count))
             elif isinstance(module, SparseModule):

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from ..ops.sites import select_rows, union, union_sum
 from ..sparse.coord_set import CoordSet
 from ..sparse.tensor import SparseTensor
-from .batchwise import sites_of
-from .layer import SparseModule
+from .layer import SparseModule, sites_of
 
 
 def _unpadded_sites(x: SparseTensor, layer: nn.Module) -> CoordSet:

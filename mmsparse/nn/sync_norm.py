@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops.norm import Norm, batch_norm_act
 from ..sparse.tensor import SparseTensor
-from .layer import SparseModule
+from .layer import SparseModule, not_sparse
 
 
 class SparseBatchNorm(nn.BatchNorm1d, SparseModule):
@@ -15,7 +15,7 @@ class SparseBatchNorm(nn.BatchNorm1d, SparseModule):
 
     def forward(self, x: Any) -> Any:
         if not isinstance(x, SparseTensor):
-            raise TypeError(f"{type(self).__name__} takes a sparse tensor, got {type(x).__name__}")
+            raise not_sparse(self, x)
         return x._with(batch_norm_act(x.features, Norm.of(self), count=x.sites._count))
 
 

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..sparse.point_set import PointSet
 from ..utils.checks import check_count
-from .pointnet import RowMLP, check_features, normalize
+from .fusion import normalize
+from .point_parts import RowMLP, check_features
 
 
 class PointTransformerAttention(nn.Module):

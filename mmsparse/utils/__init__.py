@@ -1,1 +1,1 @@
-"""Internal helpers for files and progress, shared by the toolkit."""
+"""Internal helpers that several packages share."""

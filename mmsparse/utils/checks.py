@@ -1,6 +1,5 @@
 """Checks of the values that configs give. Each returns the value in a plain form."""
 
-from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -28,12 +27,16 @@ def check_interval(name: str, value: Any) -> tuple[float, float]:
     return low, high
 
 
-def check_block_size(name: str, value: Any) -> tuple[float, ...]:
-    """A column's extent in x and y, from one number or two."""
-    sizes = check_numbers(name, [value, value] if np.ndim(value) == 0 else value, 2)
+def check_sizes(name: str, value: Any, count: int = 3) -> list[float]:
+    sizes = check_numbers(name, value, count)
     if min(sizes) <= 0:
         raise ValueError(f"{name} must be positive, not {value!r}")
-    return sizes
+    return list(sizes)
+
+
+def check_block_size(name: str, value: Any) -> tuple[float, ...]:
+    """A column's extent in x and y, from one number or two."""
+    return tuple(check_sizes(name, [value, value] if np.ndim(value) == 0 else value, 2))
 
 
 def check_point_range(value: Any) -> tuple[float, ...]:
@@ -47,28 +50,3 @@ def check_fraction(name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
-
-
-def check_classes(classes: Any) -> tuple[str, ...]:
-    names = tuple(classes) if isinstance(classes, list | tuple) else ()
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"classes must be a list of names, not {classes!r}")
-    if len({name.casefold() for name in names}) < len(names):
-        raise ValueError(f"classes names a class twice: {classes!r}")
-    return names
-
-
-def class_indices(names: Iterable[str], classes: Sequence[str], owner: str) -> list[int]:
-    """Where each of `names` stands in `classes`, in any letter case."""
-    index = {name.casefold(): position for position, name in enumerate(classes)}
-    names = list(names)
-    for name in names:
-        if str(name).casefold() not in index:
-            raise ValueError(f"{owner}: unknown class {name!r}; there are {', '.join(classes)}")
-    return [index[name.casefold()] for name in names]
-
-
-def relabelling(source: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """For each name in `source`, its index in `classes` (in any letter case), or -1."""
-    index = {name.casefold(): position for position, name in enumerate(classes)}
-    return np.array([index.get(name.casefold(), -1) for name in source], np.int64)

@@ -62,8 +62,15 @@ class SparseConvolution(Convolution, KeyedLayer):
             self.to(device=device, dtype=dtype)
 
     def _fused(
-        self, x: SparseTensor, norm: Norm | None, residual: Tensor | None, relu: bool
+        self,
+        x: SparseTensor,
+        norm: Norm | None,
+        residual: Tensor | None,
+        relu: bool,
+        sites: Any = None,
     ) -> SparseTensor:
+        if sites is not None:  # to spconv, a second argument is `add_input`, added to the result
+            residual = sites.features
         if not self.conv1x1:
             return super()._fused(x, norm, residual, relu)
         # spconv reads this weight's memory as (in, out), and its checkpoints were trained so.
@@ -73,12 +80,6 @@ class SparseConvolution(Convolution, KeyedLayer):
             return x._with(batch_norm_act(features, norm, residual, relu, x.sites._count))
         features = features if residual is None else features + residual
         return x._with(features.relu() if relu else features)
-
-    def _fused_onto(
-        self, x: SparseTensor, sites: Any, norm: Norm | None, relu: bool
-    ) -> SparseTensor:
-        # To spconv, a second argument is `add_input`: a tensor to add to the result.
-        return self._fused(x, norm, sites.features, relu)
 
     def _stored_layout(self, key: str, weight: Tensor, metadata: Mapping[str, Any]) -> str:
         sizes = self.in_channels, self.out_channels, self.spec.size, self.conv1x1

@@ -1,10 +1,10 @@
 """spconv's pooling layers."""
 
-import torch
 from torch import Tensor
 
+from ...nn.batchwise import batch_segments
 from ...ops.pool import sparse_max_pool, sparse_sum_pool
-from ...ops.segment import Segments, segment_reduce
+from ...ops.segment import segment_reduce
 from ...sparse import SparseTensor
 from ...sparse.kernel_spec import PerAxis
 from .core import ConvAlgo, SparseConvTensor
@@ -106,10 +106,7 @@ class _GlobalPool(SparseModule):
         """(B, C), with zeros for an empty batch item."""
         sites = input._current_sites()
         sites.check()
-        items = sites.coords[:, 0]
-        if sites._count is not None:
-            items = items.where(torch.arange(len(items), device=items.device) < sites._count, -1)
-        return segment_reduce(input.features, Segments(items, sites.batch_size), self._reduction)
+        return segment_reduce(input.features, batch_segments(sites), self._reduction)
 
 
 class SparseGlobalMaxPool(_GlobalPool):

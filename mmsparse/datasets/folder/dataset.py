@@ -14,7 +14,8 @@ from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
 from mmsparse.datasets.folder.splits import held_out_blocks, repeats
 from mmsparse.datasets.folder.store import PieceStore
 from mmsparse.registry import DATASETS
-from mmsparse.utils.checks import check_classes, check_fraction, class_indices
+from mmsparse.utils.checks import check_fraction
+from mmsparse.utils.classes import check_classes, class_indices
 from mmsparse.utils.files import StrPath
 
 SPLITS = ("train", "val", "test", "all")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmsparse.datasets.encoding import BlockGrid, Encoding, field_of, localise
+from mmsparse.datasets.block_grid import BlockGrid
+from mmsparse.datasets.encoding import Encoding, field_of, localise
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.io import PointCloud, read_boxes, read_point_labels, read_points
 from mmsparse.utils.boxes import box_of_points, wrap_angle

@@ -11,7 +11,8 @@ from mmsparse.datasets.simulated.raycast import beam_pitches, cast_rays
 from mmsparse.datasets.simulated.street import GROUND, OBJECT_CLASSES, POINT_CLASSES, Street
 from mmsparse.registry import DATASETS
 from mmsparse.utils.boxes import rotate, wrap_angle
-from mmsparse.utils.checks import check_count, class_indices, relabelling
+from mmsparse.utils.checks import check_count
+from mmsparse.utils.classes import class_indices, relabelling
 
 SENSOR_HEIGHT = 1.73
 RANGE_NOISE = 0.015  # metres

@@ -6,15 +6,10 @@ import numpy as np
 from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset, Sample, Transform
-from mmsparse.datasets.transforms.scene import turn
 from mmsparse.registry import TRANSFORMS
-from mmsparse.utils.checks import check_count, check_fraction, check_interval, class_indices
-
-
-def _require_point_labels(transform: Transform, dataset: LidarDataset) -> None:
-    if "point_labels" not in dataset.load(0):
-        name = type(transform).__name__
-        raise ValueError(f"{name} needs point labels, and this {type(dataset).__name__} has none")
+from mmsparse.utils.boxes import turn
+from mmsparse.utils.checks import check_count, check_fraction, check_interval
+from mmsparse.utils.classes import class_indices
 
 
 def _join(sample: Sample, parts: Sequence[tuple[Sample, np.ndarray]]) -> None:
@@ -43,7 +38,7 @@ class LaserMix(Transform):
             raise ValueError(f"pitch_range must span part of -90 to 90 degrees: {pitch_range!r}")
 
     def prepare(self, dataset: LidarDataset) -> None:
-        _require_point_labels(self, dataset)
+        self._require(dataset, "point_labels")
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         other = dataset.load(int(rng.integers(len(dataset))))
@@ -78,7 +73,7 @@ class PolarMix(Transform):
         self.swap_probability = check_fraction("swap_probability", swap_probability)
 
     def prepare(self, dataset: LidarDataset) -> None:
-        _require_point_labels(self, dataset)
+        self._require(dataset, "point_labels")
         self._pasted = np.zeros(len(dataset.classes) + 1, bool)  # the last is for label -1
         self._pasted[class_indices(self.paste_classes, dataset.classes, "PolarMix")] = True
 

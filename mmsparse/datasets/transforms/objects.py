@@ -7,18 +7,12 @@ from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset, Sample, Transform
 from mmsparse.datasets.object_database import load_object_database
-from mmsparse.datasets.transforms.scene import turn
 from mmsparse.registry import TRANSFORMS
-from mmsparse.utils.boxes import bev_iou, box_of_points, rotate, wrap_angle
-from mmsparse.utils.checks import check_count, check_interval, check_numbers, class_indices
+from mmsparse.utils.boxes import bev_iou, box_of_points, rotate, turn, wrap_angle
+from mmsparse.utils.checks import check_count, check_interval, check_numbers
+from mmsparse.utils.classes import class_indices
 
 FIRST_TRIES = 8  # nearly every object finds room in these, so the rest are seldom tested
-
-
-def _require_boxes(transform: Transform, dataset: LidarDataset) -> None:
-    if "boxes" not in dataset.load(0):
-        name = type(transform).__name__
-        raise ValueError(f"{name} needs boxes, and this {type(dataset).__name__} has none")
 
 
 def _check_counts(name: str, counts: Mapping[str, int]) -> dict[str, int]:
@@ -49,7 +43,7 @@ class PasteObjects(Transform):
             )
 
     def prepare(self, dataset: LidarDataset) -> None:
-        _require_boxes(self, dataset)
+        self._require(dataset, "boxes")
         labels = class_indices(self.fill_to, dataset.classes, "PasteObjects")
         database = self._database = load_object_database(dataset)
         sizes = np.diff(database.offsets)
@@ -109,7 +103,7 @@ class JitterObjects(Transform):
         self.tries = check_count("tries", tries, 1, 10_000)
 
     def prepare(self, dataset: LidarDataset) -> None:
-        _require_boxes(self, dataset)
+        self._require(dataset, "boxes")
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         points, before = sample["points"], sample["boxes"]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from mmsparse.datasets.base import LidarDataset, Sample, Transform
-from mmsparse.datasets.transforms.scene import take_boxes, take_points
+from mmsparse.datasets.base import LidarDataset, Sample, Transform, take_boxes, take_points
 from mmsparse.registry import TRANSFORMS
 from mmsparse.utils.checks import check_block_size, check_count, check_fraction
 

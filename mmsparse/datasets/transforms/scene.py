@@ -5,28 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, Transform, build_transforms
+from mmsparse.datasets.base import (
+    LidarDataset,
+    Pipeline,
+    Sample,
+    Transform,
+    build_transforms,
+    take_boxes,
+    take_points,
+)
 from mmsparse.registry import TRANSFORMS
-from mmsparse.utils.boxes import rotate, wrap_angle
+from mmsparse.utils.boxes import turn, wrap_angle
 from mmsparse.utils.checks import check_fraction, check_interval, check_point_range
-
-
-def take_points(sample: Sample, rows: np.ndarray) -> None:
-    """Keeps the points at the indices `rows`. `take` is several times faster than `[]` on rows."""
-    for key in ("points", "point_labels"):
-        if key in sample:
-            sample[key] = sample[key].take(rows, 0)
-
-
-def take_boxes(sample: Sample, rows: np.ndarray) -> None:
-    """Keeps the boxes at `rows`, with all that goes with them."""
-    for key in sample.keys() & {"boxes", "labels", "velocities"}:
-        sample[key] = sample[key][rows]
-
-
-def turn(rows: np.ndarray, angle: np.ndarray | float) -> None:
-    """Rotates the first two columns about the origin, in place."""
-    rows[:, 0], rows[:, 1] = rotate(rows[:, 0], rows[:, 1], angle)
 
 
 @TRANSFORMS.register_module()
