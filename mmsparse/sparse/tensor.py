@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..ops.dense import to_bev, to_dense
 from ..ops.kernel_map import KernelMap
@@ -73,7 +74,10 @@ class SparseTensor:
     def _with(self: Self, features: Tensor) -> Self:
         """A shallow copy that takes `features` on trust."""
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__)
+        if is_dynamo_compiling() and type(self) is SparseTensor:  # torch 2.11 traces no __dict__
+            other.sites, other._last_step = self.sites, self._last_step
+        else:
+            other.__dict__.update(self.__dict__)
         other.features = features
         return other
 
