@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+from disk import write
 
 COUNT = 40
 _random = np.random.default_rng(0)
@@ -91,12 +92,6 @@ CLOUDS = {
     "bare.xyz": lambda xyz: lines(xyz).encode(),
     "counted.pts": lambda xyz: f"{COUNT}\n{lines(xyz)}".encode(),
 }
-
-
-def write(path, contents):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    return path
 
 
 def write_cloud(folder, name, xyz=XYZ):

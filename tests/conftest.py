@@ -1,12 +1,14 @@
 import contextlib
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from project_files import SHARED
 
 from mmsparse.ops import force_kernels
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
@@ -41,6 +43,25 @@ def shared():
         return SHARED / relative
 
     return find
+
+
+@pytest.fixture
+def kitti_scan(shared):
+    path = shared("data/kitti/training/velodyne_reduced/000008.bin")
+    return np.fromfile(path, np.float32).reshape(-1, 4)
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
+@pytest.fixture(autouse=True)
+def cache(caches, monkeypatch):
+    """An empty cache for each test, outside its `tmp_path` and in place of the user's."""
+    folder = tempfile.mkdtemp(dir=caches)
+    monkeypatch.setenv("MMSPARSE_CACHE", folder)
+    return Path(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Writes tiny datasets in the official layouts."""
 
 import numpy as np
+from disk import write
 
 # The camera is 0.25 m ahead of the LiDAR and 0.1 m below it.
 CALIBRATION = """\
@@ -10,12 +11,6 @@ R0_rect: 1 0 0 0 1 0 0 0 1
 Tr_velo_to_cam: 0 -1 0 0 0 0 -1 -0.1 1 0 0 -0.25
 """
 DONT_CARE = "DontCare -1 -1 -10 5 5 50 50 -1 -1 -1 -1000 -1000 -1000 -10\n"
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else bytes(content))
-    return path
 
 
 def box_at(x, y, yaw=0.0):

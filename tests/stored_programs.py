@@ -3,13 +3,13 @@
 import functools
 import json
 import operator
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from project_files import SHARED
 
-VECTORS = Path(__file__).resolve().parents[2] / "shared/ops/vectors"
+VECTORS = SHARED / "ops/vectors"
 
 
 @functools.cache

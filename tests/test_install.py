@@ -1,14 +1,12 @@
 """What an sdist and a wheel hold. The kernels are stood in for, as building them takes minutes."""
 
-import os
-import subprocess
-import sys
 import tarfile
 import zipfile
 from email import message_from_bytes
 
 import pytest
-from toy_configs import ROOT
+from processes import run_python
+from project_files import ROOT
 
 STAND_IN = """
 import pathlib, setuptools, setuptools.build_meta as backend
@@ -18,20 +16,12 @@ backend.build_wheel("dist")
 """
 
 
-def python(code, folder, **env):
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """An unpacked sdist."""
     pytest.importorskip("pybind11")
     folder = tmp_path_factory.mktemp("sdist")
-    command = [sys.executable, "setup.py", "-q", "egg_info", "-e", folder, "sdist", "-d", folder]
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    run_python("setup.py", "-q", "egg_info", "-e", folder, "sdist", "-d", folder, cwd=ROOT)
     with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
         archive.extractall(folder / "unpacked", filter="data")
     return next((folder / "unpacked").iterdir())
@@ -39,7 +29,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(sources):
-    python(STAND_IN, sources)
+    run_python("-c", STAND_IN, cwd=sources, PYTHONPATH="")  # the sdist alone must be enough
     with zipfile.ZipFile(next(sources.glob("dist/*.whl"))) as archive:
         yield archive
 
@@ -68,6 +58,6 @@ def test_installing_keeps_the_users_torch(wheel):
 
 
 def test_an_installed_package_finds_its_configs(wheel, tmp_path):
-    wheel.extractall(tmp_path / "site")
+    wheel.extractall(site := str(tmp_path / "site"))
     code = "from mmsparse.engine import config as c; c.load_config('pointpillars_kitti'); print(c)"
-    assert str(tmp_path / "site") in python(code, tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert site in run_python("-c", code, cwd=tmp_path, PYTHONPATH=site).stdout

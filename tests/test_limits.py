@@ -1,13 +1,10 @@
 """Requests for terabytes are refused before any memory is taken, in a process that has little."""
 
-import os
-import resource
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from processes import cap_own_memory, run_python
 from toy_configs import detector
 
 from mmsparse import nn, ops
@@ -17,19 +14,13 @@ from mmsparse.engine import load_config
 from mmsparse.engine.schema import build_section
 from mmsparse.sparse import SparseTensor
 
-MEMORY_CAP = 512 << 20  # beyond what the imports take
 HUGE = (10_000,) * 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_huge_grids_and_kernels_are_refused_under_a_cap_on_memory():
-    tests = Path(__file__).resolve().parent
-    settings = {"PYTHONPATH": os.pathsep.join(map(str, [tests.parent, tests]))}
-    settings |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, __file__]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-3000:].decode()
-    assert done.stderr.decode().endswith("error: out of memory\n")
+    done = run_python(__file__, timeout=300, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    assert done.stderr.endswith("error: out of memory\n")
 
 
 def requests():
@@ -55,8 +46,7 @@ def requests():
 
 
 if __name__ == "__main__":
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + MEMORY_CAP,) * 2)
+    cap_own_memory()
     for request in requests():
         with pytest.raises(ValueError, match=r"limit|at most|more than|too large"):
             request()

@@ -1,11 +1,9 @@
 """Our layers in the config of another mmengine project."""
 
 import importlib.util
-import subprocess
-import sys
 
 import pytest
-from toy_configs import ROOT
+from processes import run_python
 
 PROJECT = """
 import sys
@@ -49,4 +47,4 @@ def test_layers_build_by_name_with_nothing_of_ours_imported(tmp_path, mmcv_first
     (tmp_path / "config.py").write_text(CONFIG)
     first = "import mmcv.cnn\n" * mmcv_first + "assert 'mmsparse' not in sys.modules"
     code = PROJECT.format(first=first, then=MMCV)
-    subprocess.run([sys.executable, "-c", code, tmp_path / "config.py"], check=True, cwd=ROOT)
+    run_python("-c", code, tmp_path / "config.py")

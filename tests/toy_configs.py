@@ -1,10 +1,9 @@
 """Configs that train in a second or two."""
 
-from pathlib import Path
+from project_files import ROOT
 
 from mmsparse.engine import load_config
 
-ROOT = Path(__file__).resolve().parents[1]
 DEMO = ROOT / "configs/demo/second_simulated.py"
 SECOND = ROOT / "configs/second/second_kitti.py"
 MINKUNET = ROOT / "configs/minkunet/minkunet34_semantickitti.py"

@@ -16,7 +16,6 @@ from mmsparse.io import Boxes, write_boxes
 def init(tmp_path, monkeypatch):
     """Gives the resolved config of tmp_path/data, and the warnings as one text."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("mmsparse.visualization.draw_cloud", lambda *args, **kwargs: None)
 
     def run(*options, folder="data"):

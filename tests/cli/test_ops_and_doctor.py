@@ -1,10 +1,10 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
+from processes import run_python
 
 from mmsparse import nn, ops
 from mmsparse.__main__ import main
@@ -50,13 +50,7 @@ def test_a_missing_extension(tmp_path):
     shutil.copytree(doctor.PACKAGE, tmp_path / "mmsparse", ignore=ignored)
     # -S and a plain path: the hook of an editable install would find the real extension.
     paths = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
-    done = subprocess.run(
-        [sys.executable, "-S", "-m", "mmsparse", "doctor"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
+    done = run_python("-S", "-m", "mmsparse", "doctor", cwd=tmp_path, check=False, PYTHONPATH=paths)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.search(r"FAIL +extension .*cannot be loaded.*\n +fix: .*pip install", done.stdout)
 

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from own_folders import FAR, box_lines, detection_folder, save, save_csv, tile, yard
-from toy_configs import ROOT, detector, segmentor
+from processes import run_python
+from toy_configs import detector, segmentor
 
 import mmsparse
 from mmsparse.__main__ import main
@@ -43,7 +42,6 @@ def init_and_train(folder, *options):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +235,7 @@ def test_the_package_and_the_help_import_no_torch():
         "    with contextlib.suppress(SystemExit): m.main([name, '--help'])\n"
         "assert not {'torch', 'mmengine'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT, capture_output=True)
+    run_python("-c", code)
 
 
 def test_empty_and_out_of_range_frames_train_and_count(yards, tmp_path):

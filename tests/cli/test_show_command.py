@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cloud_files import COUNT, LABELS, XYZ, write, write_cloud
+from cloud_files import COUNT, LABELS, XYZ, write_cloud
+from disk import write
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 

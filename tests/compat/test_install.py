@@ -1,26 +1,21 @@
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import run_python
+from project_files import ROOT
 
 from mmsparse.__main__ import main
 
-ROOT = Path(__file__).resolve().parents[2]
+
+def python(*arguments, paths=(), check=False):
+    return run_python(
+        *arguments, cwd=ROOT, check=check, PYTHONPATH=os.pathsep.join(map(str, paths))
+    )
 
 
-def python(*arguments, paths=()):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-
-
-def output(*arguments, **options):
-    done = python(*arguments, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def output(*arguments, paths=()):
+    return python(*arguments, paths=paths, check=True).stdout
 
 
 IMPORTS = """

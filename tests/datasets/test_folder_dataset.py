@@ -150,8 +150,7 @@ def test_every_class_is_shared_out_and_rare_ones_repeat():
     assert repeats(counts).tolist() == [1] * 40 + [3] * 5 + [1] * 55
 
 
-def test_the_cache_is_used_and_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
+def test_the_cache_is_used_and_rebuilt(tmp_path, cache, monkeypatch):
     reads, read = [], reading.read_points
     monkeypatch.setattr(reading, "read_points", lambda path: reads.append(path) or read(path))
     xyz, values = tile(count=500)
@@ -164,7 +163,7 @@ def test_the_cache_is_used_and_rebuilt(tmp_path, monkeypatch):
     assert (trees(), trees(), len(reads)) == (true, true, 1)
     save_csv(tmp_path / "data/tile.csv", xyz, label=7 - values)
     assert (trees(), len(reads)) == (500 - true, 2)
-    (cached,) = (tmp_path / "cache").iterdir()
+    (cached,) = cache.iterdir()
     whole = cached.read_bytes()
     for damaged in (whole[:1000], whole[:5000] + bytes(2000) + whole[7000:]):
         cached.write_bytes(damaged)

@@ -3,7 +3,8 @@ import struct
 
 import numpy as np
 import pytest
-from lidar_files import DONT_CARE, box_at, inside, label_line, write, write_kitti
+from disk import write
+from lidar_files import DONT_CARE, box_at, inside, label_line, write_kitti
 
 from mmsparse.datasets import KittiDataset
 from mmsparse.io import read_scan

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from full_disk import full_disk
-from lidar_files import box_at, label_line, points_in, write, write_kitti
+from disk import full_disk, write
+from lidar_files import box_at, label_line, points_in, write_kitti
 
 from mmsparse.datasets import KittiDataset, object_database
 from mmsparse.datasets.object_database import load_object_database

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from toy_configs import ROOT
+from project_files import ROOT
 
 import mmsparse
 from mmsparse.datasets import S3DISDataset, s3dis
@@ -30,8 +30,7 @@ def write_room(folder, rng, count=60):
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
+def root(tmp_path):
     root, rng = tmp_path / "Stanford3dDataset_v1.2_Aligned_Version", np.random.default_rng(0)
     for area in range(1, 7):
         write_room(root / f"Area_{area}/office_1", rng, 120 if area == 2 else 60)
@@ -117,7 +116,7 @@ def test_missing_parts_are_named(root):
         S3DISDataset(root, "train")
 
 
-def test_the_cache_is_used_until_it_is_stale_or_damaged(root, objects, monkeypatch):
+def test_the_cache_is_used_until_it_is_stale_or_damaged(root, objects, cache, monkeypatch):
     reads, read_room = [], s3dis.read_room
     monkeypatch.setattr(s3dis, "read_room", lambda files: reads.append(1) or read_room(files))
 
@@ -131,7 +130,7 @@ def test_the_cache_is_used_until_it_is_stale_or_damaged(root, objects, monkeypat
     assert load() == (4, 2)
     (objects / "door_1.txt").write_text(TEXT)
     assert load() == (6, 3)
-    (stored,) = (root.parent / "cache").iterdir()
+    (stored,) = cache.iterdir()
     stored.write_bytes(stored.read_bytes()[:-40])
     assert load() == (6, 4)
     monkeypatch.setattr(s3dis, "FORMAT_VERSION", 2)

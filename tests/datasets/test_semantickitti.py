@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from lidar_files import write, write_semantic_scan
+from disk import write
+from lidar_files import write_semantic_scan
 
 from mmsparse.datasets import SemanticKittiDataset
 

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from toy_configs import DEMO, DETECTOR, MINKUNET, ROOT, SECOND
+from processes import environment, run_python
+from project_files import ROOT
+from toy_configs import DEMO, DETECTOR, MINKUNET, SECOND
 
 from mmsparse.engine import cli, load_checkpoint
 from mmsparse.engine.work_dir import WorkDir
@@ -14,8 +16,7 @@ TOY = ["--cfg-options", *(f"{key}={value!r}" for key, value in DETECTOR.items())
 
 
 def tool(name, *arguments, cwd):
-    command = [sys.executable, ROOT / "tools" / f"{name}.py", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+    return run_python(ROOT / f"tools/{name}.py", *arguments, cwd=cwd, timeout=300, check=False)
 
 
 def test_the_demo_then_test_from_another_folder(tmp_path):
@@ -41,17 +42,9 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="workers need sigwaitinfo")
 def test_terminating_the_whole_job_saves_first(tmp_path):
     options = "--cfg-options", "workers=1", "log_interval=1", "train_dataset.length=1000"
-    command = [
-        sys.executable,
-        ROOT / "tools/train.py",
-        DEMO,
-        "--work-dir",
-        tmp_path,
-        *TOY,
-        *options,
-    ]
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    with subprocess.Popen(command, start_new_session=True, **pipes) as job:
+    command = [sys.executable, ROOT / "tools/train.py", DEMO, "--work-dir", tmp_path, *TOY]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment())
+    with subprocess.Popen([*command, *options], start_new_session=True, **pipes) as job:
         next(line for line in job.stdout if "step 2/" in line)
         os.killpg(job.pid, signal.SIGTERM)
         _, errors = job.communicate(timeout=120)
@@ -103,10 +96,7 @@ def test_a_users_mistake_is_one_line(tmp_path, monkeypatch, capfd, command, argu
     ],
     ids=["second", "minkunet"],
 )
-def test_the_stock_configs_train_on_real_scans(
-    shared, tmp_path, monkeypatch, config, data, options
-):
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
+def test_the_stock_configs_train_on_real_scans(shared, tmp_path, config, data, options):
     arguments = [config, "--data-root", shared(f"data/{data}"), "--work-dir", tmp_path]
     arguments += ["--max-steps", 2, "--cfg-options", "batch_size=2", "workers=0", *options]
     assert cli.run_train([str(argument) for argument in arguments]) == 0

@@ -3,17 +3,15 @@
 import math
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from cloud_files import CLOUDS, COUNT, XYZ, write
-from full_disk import full_disk
+from cloud_files import CLOUDS, COUNT, XYZ
+from disk import full_disk, write
 from own_folders import detection_folder, save, yard
-from toy_configs import ROOT
+from processes import run_python
 
 import mmsparse
 from mmsparse import io
@@ -33,7 +31,6 @@ SECOND = RELEASED / "second_v1.pth"
 def elsewhere(tmp_path, monkeypatch):
     """The folder holds a run of three steps in `run`, and a cloud."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Records, "draw", lambda self: None)
     with WorkDir("run") as folder:
         folder.save(contents := load_checkpoint(SECOND), keep=1)
@@ -56,11 +53,9 @@ def fault(capsys):
 RESUME = ["train", "run/config.py", "--resume", "--max-steps=4"]
 
 
-def test_a_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(tmp_path):
-    settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("killed_runs.py")]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-3000:].decode()
+def test_a_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one():
+    script = Path(__file__).with_name("killed_runs.py")
+    run_python(script, timeout=900, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
 
 @pytest.mark.parametrize(

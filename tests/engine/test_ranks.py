@@ -1,4 +1,3 @@
-import os
 import socket
 import subprocess
 import sys
@@ -6,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy_configs import ROOT, detector, segmentor
+from processes import environment
+from toy_configs import detector, segmentor
 
 from mmsparse.engine import Trainer, evaluate_checkpoint, load_checkpoint, load_config
 from mmsparse.nn.sync_norm import DenseSyncBatchNorm, synced
@@ -21,8 +21,7 @@ def folder(tmp_path_factory):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     script = [Path(__file__).with_name("two_ranks.py"), folder]
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    env = environment(OMP_NUM_THREADS="1")
     nodes = [subprocess.Popen([*command, f"--node-rank={i}", *script], env=env) for i in (0, 1)]
     try:
         assert [node.wait(600) for node in nodes] == [0, 0]

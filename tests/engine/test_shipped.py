@@ -1,5 +1,6 @@
 import pytest
-from toy_configs import ROOT, SECOND
+from project_files import ROOT
+from toy_configs import SECOND
 
 from mmsparse.engine import load_config
 from mmsparse.engine.shipped import shipped_configs

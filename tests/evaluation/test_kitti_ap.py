@@ -2,7 +2,8 @@ import json
 import tarfile
 
 import pytest
-from lidar_files import box_at, write, write_kitti
+from disk import write
+from lidar_files import box_at, write_kitti
 
 from mmsparse.datasets import KittiDataset, SimulatedDataset
 from mmsparse.evaluation import KittiMetric, evaluate_kitti, matching

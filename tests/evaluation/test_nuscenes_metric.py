@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 from nuscenes_files import require_devkit, write_nuscenes
-from toy_configs import ROOT
+from project_files import ROOT
 
 from mmsparse.__main__ import main
 from mmsparse.datasets import NuScenesDataset
@@ -23,8 +23,7 @@ TOY = [
 
 
 @pytest.fixture
-def dataset(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMSPARSE_CACHE", str(tmp_path / "cache"))
+def dataset(tmp_path):
     return NuScenesDataset(write_nuscenes(tmp_path, tilt=0.002), "val", version="v1.0-mini")
 
 

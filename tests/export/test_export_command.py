@@ -3,8 +3,6 @@
 import functools
 import json
 import os
-import re
-import subprocess
 import sys
 import zipfile
 from dataclasses import replace
@@ -12,9 +10,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from processes import run_python
+from project_files import ROOT, doc_examples
 from torch.export.passes import move_to_device_pass
 from toy_checkpoints import cloud, save_lively
-from toy_configs import ROOT, detector, segmentor
+from toy_configs import detector, segmentor
 from toy_zoo import NARROW, centerpoint, pointpillars
 
 from mmsparse import load_model
@@ -36,6 +36,7 @@ CONFIGS = {
         dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1))
     ),
 }
+MANUAL = ROOT / "docs/deployment.md"
 PROGRAMS = ["second", "minkunet", "centerpoint"]
 
 # Stored files call these. A parameter may be added at the end, with a default; nothing may change.
@@ -164,23 +165,11 @@ assert not loaded, loaded
 """
 
 
-def examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
-
-
 def test_the_manuals_examples_in_a_process_without_mmengine(exported, folder):
     pytest.importorskip("onnxscript")
     files = [exported(file) for file in ("second.pt2", "pointpillars.onnx", "minkunet.pt2")]
     cloud(2345).tofile(folder / "scan.bin")
-    command = [sys.executable, "-c", FRESH_PROCESS, *examples()[:2]]
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    done = run_python("-c", FRESH_PROCESS, *doc_examples(MANUAL)[:2], cwd=folder)
     assert any(name in done.stdout for name in CLASSES)
     for file, found in zip(files, torch.load(folder / "results.pt"), strict=True):
         want = load_model(file.with_suffix(".pth"), device="cpu").predict(folder / "scan.bin")
@@ -191,7 +180,7 @@ def test_the_manuals_examples_in_a_process_without_mmengine(exported, folder):
 
 def test_the_manuals_own_network():
     names = {}
-    exec(examples()[2], names)
+    exec(doc_examples(MANUAL)[2], names)
     arguments = names["sites"](321)
     torch.testing.assert_close(names["exported"].module()(*arguments), names["net"](*arguments))
 

@@ -3,7 +3,8 @@ import math
 
 import numpy as np
 import pytest
-from cloud_files import RESAVED, write
+from cloud_files import RESAVED
+from disk import write
 
 from mmsparse import io
 from mmsparse.utils.boxes import box_of_points, footprint_corners

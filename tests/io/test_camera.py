@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from lidar_files import CALIBRATION, box_at, write
+from disk import write
+from lidar_files import CALIBRATION, box_at
 
 from mmsparse.io.camera import Camera
 from mmsparse.io.kitti import read_calibration, read_objects

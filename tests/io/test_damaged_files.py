@@ -2,36 +2,28 @@
 
 import io
 import json
-import os
 import random
 import re
-import resource
 import struct
-import subprocess
 import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from cloud_files import CLOUDS, COUNT, LABELS, XYZ, saved, write
+from cloud_files import CLOUDS, COUNT, LABELS, XYZ, saved
+from disk import write
 from mutations import ROUNDS, attempt, mutated
+from processes import cap_own_memory, run_python
 
 import mmsparse.io
-
-MEMORY_CAP = 512 << 20  # beyond what the imports take
 
 
 def run_capped(function, folder):
     pytest.importorskip("laspy")
     if sys.platform != "linux":
         pytest.skip("the cap on memory needs Linux")
-    tests = Path(__file__).resolve().parents[1]
-    paths = os.pathsep.join(map(str, [tests.parent, tests]))
-    environment = os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, __file__, function.__name__, folder]
-    done = subprocess.run(command, env=environment, capture_output=True, timeout=60 + ROUNDS)
-    assert done.returncode == 0, (done.stdout[-200:] + done.stderr[-2000:]).decode()
+    run_python(__file__, function.__name__, folder, timeout=60 + ROUNDS, OPENBLAS_NUM_THREADS="1")
 
 
 def test_a_header_that_claims_too_many_points_is_refused(tmp_path):
@@ -118,6 +110,5 @@ def fuzz(folder):
 if __name__ == "__main__":
     import laspy  # noqa: F401
 
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + MEMORY_CAP,) * 2)
+    cap_own_memory()
     globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -2,7 +2,8 @@ import re
 
 import numpy as np
 import pytest
-from lidar_files import CALIBRATION, DONT_CARE, write
+from disk import write
+from lidar_files import CALIBRATION, DONT_CARE
 
 from mmsparse.io.kitti import read_calibration, read_objects, read_split
 from mmsparse.io.text import MAX_TEXT_BYTES

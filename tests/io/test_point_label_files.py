@@ -2,7 +2,8 @@ import os
 
 import numpy as np
 import pytest
-from cloud_files import CLOUDS, COUNT, LABELS, RESAVED, XYZ, lines, saved, write, write_cloud
+from cloud_files import CLOUDS, COUNT, LABELS, RESAVED, XYZ, lines, saved, write_cloud
+from disk import write
 
 from mmsparse import io
 

@@ -5,7 +5,8 @@ import struct
 
 import numpy as np
 import pytest
-from cloud_files import CLOUDS, COUNT, INTENSITY, RESAVED, XYZ, lines, saved, write, write_cloud
+from cloud_files import CLOUDS, COUNT, INTENSITY, RESAVED, XYZ, lines, saved, write_cloud
+from disk import write
 
 from mmsparse.io import read_points
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from lidar_files import write
+from disk import write
 
 from mmsparse.io import read_scan, scans
 

@@ -3,7 +3,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from toy_configs import MINKUNET, ROOT, segmentor
+from project_files import ROOT
+from toy_configs import MINKUNET, segmentor
 
 from mmsparse import ops
 from mmsparse.engine import load_config

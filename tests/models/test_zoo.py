@@ -5,7 +5,7 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from toy_configs import ROOT
+from project_files import ROOT
 
 from mmsparse import load_model
 from mmsparse.__main__ import main
@@ -17,11 +17,10 @@ CONFIGS = {
     "centerpoint": "centerpoint/centerpoint_nuscenes.py",
     "minkunet": "minkunet/minkunet34_semantickitti.py",
 }
-SCAN = "data/kitti/training/velodyne_reduced/000008.bin"
 
 
 @pytest.fixture
-def load(shared, device, tmp_path):
+def load(shared, kitti_scan, device, tmp_path):
     def load(name, old_layout):
         golden = np.load(shared(f"zoo/{name}.npz"))
         make_checkpoint = runpy.run_path(str(shared("zoo/make_checkpoint.py")))["make_checkpoint"]
@@ -37,8 +36,7 @@ def load(shared, device, tmp_path):
         if name == "second":
             direct = load_model(theirs, config, device).module
             assert all(map(torch.equal, direct.state_dict().values(), model.state_dict().values()))
-        points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
-        points = np.pad(points, ((0, 0), (0, model.in_channels - 4)))
+        points = np.pad(kitti_scan, ((0, 0), (0, model.in_channels - 4)))
         return model, model.prepare(Batch.pack([{"points": points}])), golden
 
     with torch.no_grad():
@@ -101,9 +99,9 @@ def test_minkunet34(load, old_layout):
     )
 
 
-def test_centerpoint_in_the_old_layout_on_a_file_with_rings(load, shared, tmp_path, device):
+def test_centerpoint_in_the_old_layout_on_a_file_with_rings(load, kitti_scan, tmp_path, device):
     golden = load("centerpoint", True)[2]
-    points = np.fromfile(shared(SCAN), np.float32).reshape(-1, 4)
-    np.c_[points, np.arange(len(points)) % 32].astype(np.float32).tofile(tmp_path / "a.pcd.bin")
+    rings = np.arange(len(kitti_scan)) % 32
+    np.c_[kitti_scan, rings].astype(np.float32).tofile(tmp_path / "a.pcd.bin")
     found = load_model(tmp_path / "ours.pth", device=device).predict(tmp_path / "a.pcd.bin")
     assert_same_boxes(vars(found), golden)

@@ -71,9 +71,10 @@ def test_voxelize_matches_the_reference(device, dtype, sizes, channels, max_poin
         ((0.16, 0.16, 4), (0, -39.68, -3, 69.12, 39.68, 1), 3945),
     ],
 )
-def test_a_real_scan_has_as_many_voxels_as_in_mmdetection3d(shared, device, size, bounds, voxels):
-    scan = np.fromfile(shared("data/kitti/training/velodyne_reduced/000008.bin"), np.float32)
-    points = torch.from_numpy(scan).view(-1, 4)
+def test_a_real_scan_has_as_many_voxels_as_in_mmdetection3d(
+    kitti_scan, device, size, bounds, voxels
+):
+    points = torch.from_numpy(kitti_scan)
     got = ops.voxelization(points.to(device), size, bounds, 5, 40000)
     assert len(got[0]) == voxels
     assert_equal(got, reference.voxelization(points, size, bounds, 5, 40000))

@@ -1,5 +1,13 @@
+"""Writing files, and a disk that has no room for them."""
+
 import contextlib
 import resource
+
+
+def write(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return path
 
 
 @contextlib.contextmanager
