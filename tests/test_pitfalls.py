@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from sparse_cases import assert_near, random_coords, random_tensor
+from comparisons import assert_near
+from sparse_cases import random_coords, random_tensor
 from torch.nn import functional
 
 from mmsparse import nn

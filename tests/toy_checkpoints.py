@@ -1,8 +1,9 @@
-"""Checkpoints of untrained models whose outputs vary enough to give boxes and several labels."""
+"""Checkpoints to test with, and the comparison of two runs' checkpoints."""
 
 import numpy as np
 import torch
 
+from mmsparse.engine import load_checkpoint
 from mmsparse.engine.checkpoint import save_checkpoint
 from mmsparse.engine.schema import build_section
 from mmsparse.models import Batch
@@ -16,6 +17,7 @@ def cloud(count, width=4):
 
 
 def save_lively(config, path):
+    """An untrained model whose outputs vary enough to give boxes and several labels."""
     torch.manual_seed(0)
     model = build_section("model", config.model).eval()
     batch = Batch.pack([{"points": cloud(3000, model.in_channels)}])
@@ -30,3 +32,19 @@ def save_lively(config, path):
         model.train()(voxels)  # gives the norms their statistics
     save_checkpoint(path, {"config": config.source, "state_dict": model.state_dict()})
     return path
+
+
+class Calls:
+    """Unpickling it calls a function with a tuple of arguments."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+def assert_same_state(one, other):
+    one, other = (load_checkpoint(f"{folder}/latest.pth") for folder in (one, other))
+    for key in ("state_dict", "optimizer", "step", "sampler", "random_state"):
+        torch.testing.assert_close(one[key], other[key], rtol=0, atol=0)

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_same_function, doubles, random_coords
+from comparisons import TOLERANCE, assert_same_function, doubles
+from sparse_cases import random_coords
 
 from mmsparse.compat.spconv import ConvAlgo, functional, ops
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from toy_checkpoints import assert_same_state
 
 from mmsparse.__main__ import main
-from mmsparse.engine import load_checkpoint
 
 KILLS = 20
 CONFIG = """
@@ -79,9 +79,7 @@ def was_killed(moment):
 
 def finish_and_compare():
     assert train("broken") == 0
-    whole, broken = (load_checkpoint(f"{name}/latest.pth") for name in ("whole", "broken"))
-    for key in ("state_dict", "optimizer", "step", "sampler", "random_state"):
-        torch.testing.assert_close(broken[key], whole[key], rtol=0, atol=0)
+    assert_same_state("broken", "whole")
     assert not list(Path("broken").glob("*.partial"))
     shutil.rmtree("broken")
 

@@ -12,6 +12,7 @@ from cloud_files import CLOUDS, COUNT, XYZ
 from disk import full_disk, write
 from own_folders import detection_folder, save, yard
 from processes import run_python
+from toy_checkpoints import Calls
 
 import mmsparse
 from mmsparse import io
@@ -126,13 +127,8 @@ def test_a_changed_byte_among_the_weights_is_noticed(fault):
             load(path)
 
 
-class RunsCode:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
 HOSTILE = {
-    "pickle": lambda config: config["model"].update(neck=RunsCode()),
+    "pickle": lambda config: config["model"].update(neck=Calls(os.mkdir, ("ran",))),
     "class": lambda config: config["model"].update(neck={"type": bytearray}),
     "dotted": lambda config: config["model"].update(neck={"type": "planted.Thing"}),
     "module": lambda config: config["model"].update(neck={"type": "planted"}),

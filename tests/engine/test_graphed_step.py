@@ -1,7 +1,6 @@
 import pytest
 import torch
-from toy_configs import detector, segmentor
-from toy_zoo import centerpoint, pointpillars
+from toy_configs import centerpoint, detector, pointpillars, segmentor
 
 from mmsparse.engine import Trainer, padded_inputs
 from mmsparse.engine.graphed_step import can_be_graphed

@@ -7,8 +7,8 @@ import pytest
 import torch
 from mmengine.config import Config, ConfigDict
 from mmengine.logging import HistoryBuffer
-from toy_configs import DEMO, detector, segmentor
-from toy_zoo import centerpoint
+from toy_checkpoints import Calls
+from toy_configs import DEMO, centerpoint, detector, segmentor
 
 from mmsparse.__main__ import main
 from mmsparse.engine import load_config
@@ -78,14 +78,6 @@ def test_a_file_with_all_that_mmengine_saves(path, source, zipped):
 def test_bare_weights_of_a_wrapped_model(path, source):
     torch.save({f"module.{key}": value for key, value in source.state_dict().items()}, path)
     assert_loads(path, source)
-
-
-class Calls:
-    def __init__(self, *call):
-        self.call = call
-
-    def __reduce__(self):
-        return self.call
 
 
 def test_pickled_code_is_never_run(path, source):

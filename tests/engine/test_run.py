@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from toy_checkpoints import Calls, assert_same_state
 from toy_configs import detector, segmentor
 
 from mmsparse.datasets import SimulatedDataset
@@ -13,12 +14,6 @@ from mmsparse.engine import Trainer, evaluate_checkpoint, load_checkpoint, load_
 
 def saved(folder):
     return sorted(path.name for path in folder.glob("step_*"))
-
-
-def assert_same_state(one, other):
-    one, other = (load_checkpoint(folder / "latest.pth") for folder in (one, other))
-    for key in ("state_dict", "optimizer", "step", "sampler", "random_state"):
-        torch.testing.assert_close(one[key], other[key], rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +131,6 @@ def test_scoring_refuses_a_config_that_the_weights_do_not_belong_to(unbroken):
         evaluate_checkpoint(detector(optimizer__lr=0.5), checkpoint)
 
 
-class RunsCode:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
 def test_files_that_are_not_our_checkpoints_are_refused(unbroken, tmp_path):
     good, path = unbroken[0] / "latest.pth", tmp_path / "bad.pth"
     for data in (b"", b"text", good.read_bytes()[:5000]):
@@ -154,7 +141,7 @@ def test_files_that_are_not_our_checkpoints_are_refused(unbroken, tmp_path):
         ({"state_dict": {}}, "not an mmsparse checkpoint"),
         (load_checkpoint(good) | {"version": 2}, "format version 2"),
         (load_checkpoint(good) | {"weight_layout": "*kernel,in,out"}, "unknown weight layout"),
-        (load_checkpoint(good) | {"extra": RunsCode(str(tmp_path / "ran"))}, "damaged"),
+        (load_checkpoint(good) | {"extra": Calls(os.mkdir, (str(tmp_path / "ran"),))}, "damaged"),
     ]:
         torch.save(contents, path)
         with pytest.raises(ValueError, match=message):

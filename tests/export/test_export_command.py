@@ -14,8 +14,7 @@ from processes import run_python
 from project_files import ROOT, doc_examples
 from torch.export.passes import move_to_device_pass
 from toy_checkpoints import cloud, save_lively
-from toy_configs import detector, segmentor
-from toy_zoo import NARROW, centerpoint, pointpillars
+from toy_configs import NARROW, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse import load_model
 from mmsparse.__main__ import main

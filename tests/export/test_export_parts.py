@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from toy_checkpoints import cloud, save_lively
-from toy_zoo import centerpoint, pointpillars
+from toy_configs import centerpoint, pointpillars
 
 from mmsparse import load_model
 from mmsparse.engine.schema import build_section

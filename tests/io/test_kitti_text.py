@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from cloud_files import RESAVED
 from disk import write
 from lidar_files import CALIBRATION, DONT_CARE
 
@@ -9,31 +10,23 @@ from mmsparse.io.kitti import read_calibration, read_objects, read_split
 from mmsparse.io.text import MAX_TEXT_BYTES
 
 CAR = "Car 0.25 1 -1.5 10.5 20 110 90 1.5 1.6 3.9 -2.5 1.7 20 0.3\n"
-RESAVED = {
+AS_FOR_CLOUDS = ["crlf", "cr", "bom", "no last end", "upper", "lower", "tabs", "commas"]
+AS_FOR_CLOUDS += ["commas and spaces", "decimal commas"]
+FORMS = {way: RESAVED[way] for way in AS_FOR_CLOUDS} | {
     "clean": lambda text: text,
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "cr": lambda text: text.replace("\n", "\r"),
-    "bom": lambda text: "\ufeff" + text,
-    "no last newline": str.rstrip,
     "blank rows": lambda text: "\n" + text.replace("\n", "\n \n,,,\n"),
     "title": lambda text: "Exported for drive 12\n" + text,
     "comments": lambda text: "# 1 2 3 4 5\n" + text.replace("\n", " # checked\n"),
-    "upper case": str.upper,
-    "lower case": str.lower,
-    "tabs": lambda text: text.replace(" ", "\t"),
-    "commas": lambda text: text.replace(" ", ","),
-    "commas and spaces": lambda text: text.replace(" ", ", "),
     "padded rows": lambda text: text.replace(" ", ",").replace("\n", ",,,\n"),
-    "decimal commas": lambda text: text.replace(" ", ";").replace(".", ","),
     "quotes": lambda text: re.sub(r"\S+", r'"\g<0>"', text).replace(" ", ","),
     "minus signs": lambda text: text.replace("-", "\N{MINUS SIGN}"),
 }
 
 
-@pytest.mark.parametrize("form", RESAVED)
+@pytest.mark.parametrize("form", FORMS)
 def test_resaved_files_read_like_clean_ones(tmp_path, form):
     def saved(text):
-        return write(tmp_path / "file.txt", RESAVED[form](text))
+        return write(tmp_path / "file.txt", FORMS[form](text))
 
     objects = read_objects(saved(CAR + DONT_CARE))
     assert objects.types.tolist() == ["Car", "DontCare"]

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from toy_zoo import centerpoint
+from torch_settings import sync_debug_mode
+from toy_configs import centerpoint
 
 from mmsparse.models import Batch, CenterHead
 from mmsparse.registry import DATASETS, MODELS
@@ -102,11 +103,8 @@ def test_a_box_off_the_map_or_without_a_size_has_no_targets(device, column, valu
 
 def test_targets_never_wait_for_the_gpu(gpu):
     head, batch = make_head(gpu), Batch.pack(scenes()).to(torch.device(gpu))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with sync_debug_mode("error"):
         targets = head.targets(batch["boxes"], batch["labels"], batch["velocities"])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert targets.sign.eq(-1).sum() == 6
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from toy_configs import SECOND, detector, segmentor
-from toy_zoo import centerpoint, pointpillars
+from toy_configs import SECOND, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse.engine import load_config
 from mmsparse.models import Batch

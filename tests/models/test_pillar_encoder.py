@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from toy_zoo import pointpillars
+from toy_configs import pointpillars
 
 from mmsparse.models import Batch
 from mmsparse.registry import MODELS

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from project_files import ROOT
+from torch_settings import sync_debug_mode
 from toy_configs import MINKUNET, segmentor
 
 from mmsparse import ops
@@ -140,12 +141,9 @@ def test_all_searches_happen_in_prepare(name, monkeypatch):
 def test_a_step_never_waits_for_the_device(gpu, name):
     model, scenes = build(name, gpu)
     inputs = model.prepare(Batch.pack([scenes[0], scenes[1]]))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with sync_debug_mode("error"):
         loss = sum(model.loss(inputs).values())
         loss.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from sparse_cases import assert_near, assert_same_function, random_tensor
+from comparisons import assert_near, assert_same_function
+from sparse_cases import random_tensor
 from torch.nn import functional
 
 from mmsparse.nn import batchwise

@@ -5,7 +5,8 @@ import datetime
 
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near, assert_same_function, random_tensor
+from comparisons import TOLERANCE, assert_near, assert_same_function
+from sparse_cases import random_tensor
 from torch import distributed, multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 

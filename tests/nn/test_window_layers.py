@@ -8,7 +8,8 @@ import weakref
 
 import pytest
 import torch
-from sparse_cases import assert_same_function, random_sites
+from comparisons import assert_same_function
+from sparse_cases import random_sites
 from torch.nn import functional
 
 from mmsparse.nn import (

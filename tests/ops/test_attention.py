@@ -3,7 +3,9 @@ import pickle
 
 import pytest
 import torch
+from comparisons import fixed_cotangent, unaligned
 from torch.testing import assert_close
+from torch_settings import on_thread_counts
 
 from mmsparse import ops
 from mmsparse.ops import PairList, pair_attention
@@ -35,7 +37,7 @@ def random_inputs(heads=2, channels=16, length=5, queries=QUERIES, keys=KEYS):
 def with_gradients(op, inputs, device, dtype):
     leaves = [x if x is None else x.detach().to(device, dtype).requires_grad_() for x in inputs]
     out = op(*leaves)
-    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    grad = fixed_cotangent(out).to(out)
     return out, *torch.autograd.grad(out, [x for x in leaves if x is not None], grad)
 
 
@@ -115,15 +117,13 @@ def test_each_table_is_optional(device, present):
 def test_many_tiles_to_a_block_and_the_same_bits_on_any_threads(device):
     sizes = {"queries": 700, "keys": 500}
     ends, inputs = random_ends(3000, 2, **sizes), random_inputs(40, 4, 2, **sizes)
-    pairs, before, runs = pair_list(ends, device, **sizes), torch.get_num_threads(), []
+    pairs = pair_list(ends, device, **sizes)
     compare_attention(pairs, ends, inputs)
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
-        try:
-            attend = lambda *x: pair_attention(*x[:3], pairs, *x[3:])  # noqa: E731
-            runs.append(with_gradients(attend, inputs, device, torch.float32))
-        finally:
-            torch.set_num_threads(before)
+
+    def attend(*x):
+        return pair_attention(*x[:3], pairs, *x[3:])
+
+    runs = on_thread_counts((1, 3), lambda: with_gradients(attend, inputs, device, torch.float32))
     assert all(map(torch.equal, *runs))
 
 
@@ -145,7 +145,7 @@ def test_one_input_alone_may_need_a_gradient(device, trained):
 
     out, *grads = with_gradients(both, inputs, device, torch.float32)
     inputs[trained].requires_grad_()
-    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(device)
+    grad = fixed_cotangent(out).to(device)
     assert_close(torch.autograd.grad(both(*inputs), inputs[trained], grad)[0], grads[trained])
 
 
@@ -211,7 +211,7 @@ def test_any_strides_and_addresses(device):
     pairs = pair_list(ends, device)
 
     def attend(q, k, v, *tables):
-        q = torch.cat((q.new_zeros(1), q.flatten()))[1:].view_as(q)
+        q = unaligned(q)
         k, table = k.mT.contiguous().mT, tables[0].mT.contiguous().mT
         return pair_attention(q, k, v, pairs, table, *tables[1:]).mT
 

@@ -2,8 +2,10 @@ import math
 
 import pytest
 import torch
+from comparisons import assert_equal
 from op_vectors import check_vectors
 from torch.testing import assert_close
+from torch_settings import on_thread_counts
 
 from mmsparse import ops
 from mmsparse.ops.reference import boxes as reference
@@ -15,10 +17,6 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def random_boxes(*shape, spread=10.0, dtype=torch.float32):
     low, span = [0, 0, 0, 0.5, 0.5, 0.5, -7], [spread, spread, 2, 4, 2, 2, 14]
     return torch.rand(*shape, 7, dtype=dtype) * torch.tensor(span) + torch.tensor(low)
-
-
-def assert_equal(got, want):
-    assert_close(got, want, rtol=0, atol=0, check_device=False, equal_nan=True)
 
 
 @dtypes
@@ -186,14 +184,12 @@ def test_half_strided_and_tracked_inputs_under_autocast(device, dtype):
 
 def test_results_do_not_depend_on_the_thread_count():
     boxes, scores = random_boxes(3, 2100, spread=60), torch.rand(3, 2100)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 4):
-            torch.set_num_threads(count)
-            keep = ops.batched_nms_rotated(boxes, scores, 0.1)
-            results.append((keep, ops.boxes_iou3d(boxes[0], boxes[1, :50])))
-    finally:
-        torch.set_num_threads(threads)
+
+    def work():
+        keep = ops.batched_nms_rotated(boxes, scores, 0.1)
+        return keep, ops.boxes_iou3d(boxes[0], boxes[1, :50])
+
+    results = on_thread_counts((1, 2, 4), work)
     assert_equal(results[1:], results[:1] * 2)
 
 

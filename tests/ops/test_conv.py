@@ -1,6 +1,8 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near, assert_same_function, doubles, random_sites
+from comparisons import TOLERANCE, assert_near, assert_same_function, doubles, unaligned
+from sparse_cases import random_sites
+from torch_settings import on_thread_counts
 
 from mmsparse.ops import KernelMap, Norm, force_kernels, sparse_conv
 from mmsparse.ops import kernel_map as kernel_map_module
@@ -163,9 +165,6 @@ def test_views_and_unaligned_memory(device, dtype):
     def half_the_channels(x):
         return torch.cat([x, x], -1)[..., : x.shape[-1]]
 
-    def unaligned(x):
-        return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
-
     for view in (half_the_channels, unaligned):
         assert all(map(torch.equal, results(view), results(torch.clone)))
 
@@ -173,15 +172,12 @@ def test_views_and_unaligned_memory(device, dtype):
 def test_cpu_results_do_not_depend_on_the_thread_count():
     kernel_map = make_map("cpu", rows=5000, shape=(20, 20, 20))
     inputs = operands(kernel_map, 20, 24, torch.float32)[:2]
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            out = sparse_conv(*inputs, kernel_map, norm=Norm(training=True), relu=True)
-            results.append([out, *torch.autograd.grad(out, inputs, out.detach())])
-    finally:
-        torch.set_num_threads(threads)
-    assert all(map(torch.equal, *results))
+
+    def work():
+        out = sparse_conv(*inputs, kernel_map, norm=Norm(training=True), relu=True)
+        return out, *torch.autograd.grad(out, inputs, out.detach())
+
+    assert all(map(torch.equal, *on_thread_counts((1, 3), work)))
 
 
 def test_pair_lists_made_elsewhere(device):

@@ -2,6 +2,8 @@ import functools
 
 import pytest
 import torch
+from comparisons import fixed_cotangent, unaligned
+from torch_settings import on_thread_counts
 
 from mmsparse import ops
 from mmsparse.ops.ext_loader import ext
@@ -115,7 +117,7 @@ def results(op, arguments, wanted, grad=None):
     leaves = [arguments[i].requires_grad_() for i in wanted]
     out = op(*arguments)
     if grad is None:
-        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+        grad = fixed_cotangent(out).bfloat16()
     return out, *torch.autograd.grad(out, leaves, grad.to(out))
 
 
@@ -192,14 +194,11 @@ def test_strides_alignment_and_index_type_change_nothing(name, device):
     def strided(tensor):
         return torch.stack((tensor, tensor), -1)[..., 0]
 
-    def misaligned(tensor):
-        return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view(tensor.shape)
-
     op, _, case, inputs = OPS[name]
     arguments = moved(case(**SIZES[name][0]), device, torch.float32)
     grad = torch.randn_like(op(*arguments))
     want = results(op, arguments, range(inputs), grad)
-    for change in (strided, misaligned):
+    for change in (strided, unaligned):
         others = [change(a.detach() if a.is_floating_point() else a.int()) for a in arguments]
         got = results(op, others, range(inputs), change(grad))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
@@ -210,13 +209,7 @@ def test_results_repeat_bit_for_bit_on_any_count_of_threads(name, device):
     op, _, case, inputs = OPS[name]
     centres = (300, 0, 300, 0) if name == "stacked" else 600
     arguments = moved(case(centres=centres, fan=8, channels=40), device, torch.float32)
-    threads, runs = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            runs.append(results(op, arguments, range(inputs)))
-    finally:
-        torch.set_num_threads(threads)
+    runs = on_thread_counts((1, 3), lambda: results(op, arguments, range(inputs)))
     assert all(map(torch.equal, *runs))
 
 

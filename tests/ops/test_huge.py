@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near
+from comparisons import TOLERANCE, assert_near
 
 from mmsparse import ops
 from mmsparse.sparse import CoordSet, KernelSpec

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near, assert_same_function, doubles, random_coords
+from comparisons import TOLERANCE, assert_near, assert_same_function, doubles
+from sparse_cases import random_coords
 
 from mmsparse.ops.coords import build_index
 from mmsparse.ops.interpolate import corner_table, weighted_gather, weighted_scatter

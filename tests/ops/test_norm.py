@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near, assert_same_function, doubles
+from comparisons import TOLERANCE, assert_near, assert_same_function, doubles
 
 from mmsparse.ops import Norm, batch_norm_act
 from mmsparse.ops.reference import layers as reference

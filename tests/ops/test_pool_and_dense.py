@@ -1,6 +1,7 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_same_function, doubles, random_tensor
+from comparisons import TOLERANCE, assert_same_function, doubles
+from sparse_cases import random_tensor
 
 from mmsparse import ops
 from mmsparse.ops.reference import layers as reference

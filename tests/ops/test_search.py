@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 from op_vectors import check_vectors
+from torch_settings import on_thread_counts
 
 from mmsparse import ops
 from mmsparse.ops.ext_loader import ext
@@ -240,16 +241,13 @@ def test_gpu_equals_cpu_on_huge_clouds(gpu, dtype):
 
 
 def test_threads_change_nothing():
-    xyz, offset, before = lidar_like(9000), ends([6000, 3000]), torch.get_num_threads()
-    results = []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            picks = ops.packed_furthest_point_sample(xyz, offset, offset // 8)
-            results.append((*ops.packed_knn(8, xyz, offset), picks))
-    finally:
-        torch.set_num_threads(before)
-    assert all(map(torch.equal, *results))
+    xyz, offset = lidar_like(9000), ends([6000, 3000])
+
+    def work():
+        picks = ops.packed_furthest_point_sample(xyz, offset, offset // 8)
+        return *ops.packed_knn(8, xyz, offset), picks
+
+    assert all(map(torch.equal, *on_thread_counts((1, 3), work)))
 
 
 def test_nothing_to_search(device):

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_near, assert_same_function, doubles
+from comparisons import TOLERANCE, assert_near, assert_same_function, doubles
+from torch_settings import on_thread_counts
 
 from mmsparse.ops.reference import segments as reference
 from mmsparse.ops.segment import Segments, instance_norm, segment_broadcast, segment_reduce
@@ -107,14 +108,7 @@ def test_half_precision_means_of_long_segments(device):
 
 def test_results_repeat_on_any_number_of_threads(device):
     ids, x = torch.randint(3, (20_000,)).to(device), torch.randn(20_000, 16).to(device)
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            results.append(instance_norm(x, Segments(ids, 3)))
-    finally:
-        torch.set_num_threads(before)
-    assert torch.equal(*results)
+    assert torch.equal(*on_thread_counts((1, 2), lambda: instance_norm(x, Segments(ids, 3))))
 
 
 def test_strided_inputs_and_mixed_types(device):

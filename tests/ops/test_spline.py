@@ -1,11 +1,14 @@
+import functools
 import itertools
 import math
 import mmap
 
 import pytest
 import torch
+from comparisons import fixed_cotangent
 from op_vectors import check_vectors
 from torch.autograd import gradcheck, gradgradcheck
+from torch_settings import on_thread_counts
 
 from mmsparse import ops
 from mmsparse.ops.ext_loader import ext
@@ -22,14 +25,6 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def many_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(5)
-    yield
-    torch.set_num_threads(before)
 
 
 def random_grid(samples, shape, batch=2, margin=2.0):
@@ -59,7 +54,7 @@ def call_reference(name, x, grid, shape, *options):
 def with_gradients(run, name, x, grid, *arguments):
     x, grid = x.detach().requires_grad_(), grid.detach().requires_grad_()
     out = run(name, x, grid, *arguments)
-    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    grad = fixed_cotangent(out).to(out)
     return out, *torch.autograd.grad(out, [grid] if name == "count" else [grid, x], grad)
 
 
@@ -138,7 +133,6 @@ def test_crowded_samples_take_turns(zoom, device):
         compare(name, device, grid, (4, 5, 9), order, "dct2", True)
 
 
-@pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize("dims", SHAPES)
 def test_threads_share_out_the_field(dims, arrange):
@@ -147,10 +141,10 @@ def test_threads_share_out_the_field(dims, arrange):
     grid[:, ..., :3, 0] = torch.tensor([math.nan, math.inf, -1e30])
     field = arrange(torch.randn(1, 17, *shape))
     for order, bound in enumerate(["dft", "dct2", "dst1", "zero", "replicate"]):
-        got = with_gradients(call, "pull", field, grid, shape, order, bound, True)
-        torch.set_num_threads(1)
-        assert_same(got, with_gradients(call, "pull", field, grid, shape, order, bound, True))
-        torch.set_num_threads(5)
+        pull = functools.partial(
+            with_gradients, call, "pull", field, grid, shape, order, bound, True
+        )
+        assert_same(*on_thread_counts((5, 1), pull))
 
 
 @pytest.mark.parametrize("order", range(8))

@@ -6,9 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from comparisons import assert_equal
 from op_vectors import check_vectors
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from torch_settings import on_thread_counts, thread_count
 
 from mmsparse import ops
 from mmsparse.ops.reference import voxels as reference
@@ -23,10 +25,6 @@ def random_points(count, channels=4, dtype=torch.float32):
     points = torch.rand(count, channels, dtype=dtype)
     points[:, :3] = points[:, :3] * torch.tensor([4.4, 4.4, 2.2]) - torch.tensor([0.2, 2.2, 1.1])
     return points
-
-
-def assert_equal(got, want):
-    assert_close(got, want, rtol=0, atol=0, check_device=False, equal_nan=True)
 
 
 @dtypes
@@ -155,14 +153,12 @@ def test_results_repeat_on_any_number_of_threads(device):
     points, index = random_points(60_000).to(device), torch.arange(60_000, device=device) // 20_000
     grid = (0.1, 0.1, 0.2), GRID[1]
     cells = ops.voxelization(points, *grid, -1)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 4):
-            torch.set_num_threads(count)
-            voxels = ops.voxelize(points, index, *grid, 3, 8000, 3, "mean")
-            results.append((*voxels, *ops.dynamic_scatter(points, cells, "sum")))
-    finally:
-        torch.set_num_threads(threads)
+
+    def work():
+        voxels = ops.voxelize(points, index, *grid, 3, 8000, 3, "mean")
+        return *voxels, *ops.dynamic_scatter(points, cells, "sum")
+
+    results = on_thread_counts((1, 2, 4), work)
     assert_equal(results[1:], results[:1] * 2)
 
 
@@ -172,14 +168,11 @@ def test_data_loader_workers_give_the_same_voxels(start):
     if torch.cuda.is_available():
         torch.zeros(1, device="cuda")  # a forked worker that touched CUDA would now fail
     clouds = [random_points(20_000) for _ in range(4)]
-    layer, threads = ops.Voxelization(*GRID, 5), torch.get_num_threads()
-    try:
-        torch.set_num_threads(2)  # the parent's thread pool does not survive a fork
+    layer = ops.Voxelization(*GRID, 5)
+    with thread_count(2):  # the parent's thread pool does not survive a fork
         want = [layer(cloud) for cloud in clouds]
         options = {"num_workers": 2, "multiprocessing_context": start, "timeout": 120}
         got = list(DataLoader(clouds, batch_size=None, collate_fn=layer, **options))
-    finally:
-        torch.set_num_threads(threads)
     assert_equal(got, want)
 
 

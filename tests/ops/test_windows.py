@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from sparse_cases import TOLERANCE, assert_same_function, doubles, random_sites
+from comparisons import TOLERANCE, assert_same_function, doubles, unaligned
+from sparse_cases import random_sites
 
 from mmsparse.ops import KernelMap
 from mmsparse.ops.channelwise import sparse_channelwise_conv
@@ -83,9 +84,7 @@ def test_views_that_are_strided_or_unaligned(device, op):
     kernel_map = make_map(device, "mirrored")
     features, *others = make_inputs(op, kernel_map, 8, torch.float32)
     want = run(op, kernel_map, [features, *others])
-    strided = features.repeat(1, 2)[:, :8]
-    shifted = torch.cat([features.new_zeros(1), features.flatten()])[1:].view(-1, 8)
-    for view in (strided, shifted):
+    for view in (features.repeat(1, 2)[:, :8], unaligned(features)):
         got = run(op, kernel_map, [view, *others])
         torch.testing.assert_close(got, want)
 
