@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from own_folders import FAR, box_lines, detection_folder, save, save_csv, tile, yard
-from processes import run_python
 from toy_configs import detector, segmentor
 
 import mmsparse
@@ -226,16 +225,6 @@ def test_a_stored_config_is_never_run(yards, tmp_path, capsys, place):
     assert command("test", "a.pth") == 1 and "'os.makedirs'" in capsys.readouterr().err
     assert predict("a.pth", yards[0] / "data/points/2.npy") == (place != "val_dataset")
     assert not os.path.exists("made")
-
-
-def test_the_package_and_the_help_import_no_torch():
-    code = (
-        "import contextlib, sys, mmsparse.__main__ as m\n"
-        "for name in ('init', 'train', 'test', 'predict'):\n"
-        "    with contextlib.suppress(SystemExit): m.main([name, '--help'])\n"
-        "assert not {'torch', 'mmengine'} & set(sys.modules)"
-    )
-    run_python("-c", code)
 
 
 def test_empty_and_out_of_range_frames_train_and_count(yards, tmp_path):

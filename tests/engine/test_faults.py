@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cloud_files import CLOUDS, COUNT, XYZ
-from disk import full_disk, write
+from disk import full_disk
 from own_folders import detection_folder, save, yard
 from processes import run_python
 from toy_checkpoints import Calls
 
 import mmsparse
-from mmsparse import io
 from mmsparse.__main__ import main
 from mmsparse.engine import Trainer, load_checkpoint, load_config
 from mmsparse.engine.checkpoint import save_checkpoint
@@ -87,17 +85,6 @@ def test_a_full_disk_leaves_the_last_prediction(fault):
         said = fault(*command)
     assert said == "error: predictions/cloud.json: File too large\n"
     assert Path("predictions/cloud.json").read_bytes() == before and main(command) == 0
-
-
-@pytest.mark.parametrize("name", CLOUDS)
-def test_a_full_disk_is_named_by_the_writer_of_every_format(tmp_path, name):
-    source = write(tmp_path / name, CLOUDS[name](XYZ))
-    copy = write(tmp_path / f"copy{source.suffix}", b"old")
-    io.write_point_labels(source, tmp_path / f"whole{source.suffix}", np.ones(COUNT))
-    for size in (0, (tmp_path / f"whole{source.suffix}").stat().st_size - 20):
-        with pytest.raises(OSError) as caught, full_disk(size):
-            io.write_point_labels(source, copy, np.ones(COUNT))
-        assert caught.value.filename == str(copy) and copy.read_bytes() == b"old"
 
 
 @pytest.mark.parametrize(

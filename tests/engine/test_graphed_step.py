@@ -1,10 +1,11 @@
 import pytest
 import torch
-from toy_configs import centerpoint, detector, pointpillars, segmentor
+from toy_configs import MINKUNET, centerpoint, detector, pointpillars, segmentor
 
-from mmsparse.engine import Trainer, padded_inputs
+from mmsparse.engine import Trainer, load_config, padded_inputs
 from mmsparse.engine.graphed_step import can_be_graphed
 from mmsparse.engine.padded_inputs import PaddedInputs
+from mmsparse.registry import MODELS
 
 configs = pytest.mark.parametrize("config", [detector, pointpillars, centerpoint, segmentor])
 
@@ -68,3 +69,7 @@ def test_replayed_steps_equal_eager_ones(gpu, config, amp, monkeypatch):
 
     for got, want in zip(list(logs(True)), list(logs(False)), strict=True):
         assert got == pytest.approx(want, rel=0.02)
+
+
+def test_the_stock_minkunet_can_be_graphed():
+    assert can_be_graphed(MODELS.build(load_config(MINKUNET).model))

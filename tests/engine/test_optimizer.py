@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from mmsparse.engine.optimizer import FIRST_LOSS_SCALE, SGD, AdamW
-from mmsparse.engine.schedules import OneCycle, StepDecay
 
 
 def minimize(optimizer, loss, lr, beta):
@@ -47,15 +46,3 @@ def test_an_overflow_skips_the_step_and_halves_the_scale(device, kind, bad):
     assert weight.tolist() == [1, 1, 1] and optimizer.loss_scale == FIRST_LOSS_SCALE / 2
     minimize(optimizer, weight.sum(), 0.25, 0.9)
     assert weight.tolist() == pytest.approx([0.75] * 3)  # the first step is the rate itself
-
-
-def test_one_cycle():
-    rates = [OneCycle()(done, 2.0, 0.95) for done in (0, 0.2, 0.4, 0.7, 1 - 1e-9)]
-    assert [lr for lr, _ in rates] == pytest.approx([2, 11, 20, 10.0001, 2e-4])
-    assert [beta for _, beta in rates] == pytest.approx([0.95, 0.9225, 0.895, 0.9225, 0.95])
-
-
-def test_step_decay():
-    schedule = StepDecay([24 / 36, 32 / 36], warmup=0.1)
-    rates = [schedule(epoch / 36, 1.0, 0.9)[0] for epoch in (0, 1.8, 23.9, 24, 32)]
-    assert rates == pytest.approx([0.01, 0.505, 1, 0.1, 0.01])

@@ -9,7 +9,6 @@ from processes import environment
 from toy_configs import detector, segmentor
 
 from mmsparse.engine import Trainer, evaluate_checkpoint, load_checkpoint, load_config
-from mmsparse.nn.sync_norm import DenseSyncBatchNorm, synced
 
 
 @pytest.fixture(scope="module")
@@ -98,15 +97,3 @@ def test_a_fault_in_one_rank_stops_both(folder, seen):
     assert seen[0]["unreadable"] == "OSError: rank 1: frame.bin is cut short"
     assert load_checkpoint(folder / "unreadable/latest.pth")["step"] == 2
     assert not list((folder / "nan").glob("*.pth"))
-
-
-@pytest.mark.parametrize("shape", [(7, 5), (2, 5, 7), (2, 5, 3, 4)])
-def test_the_dense_norm_is_torchs(device, shape):
-    kind = torch.nn.BatchNorm2d if len(shape) == 4 else torch.nn.BatchNorm1d
-    plain, ours = kind(5).to(device), synced(DenseSyncBatchNorm, kind(5).to(device), None)
-    x, grad = torch.randn(2, *shape, device=device)
-    x.requires_grad_()
-    for training in (True, False):
-        got, want = (norm.train(training)(x).relu_() for norm in (ours, plain))
-        torch.testing.assert_close(got, want)
-        torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (got, want)))

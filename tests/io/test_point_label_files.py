@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 from cloud_files import CLOUDS, COUNT, LABELS, RESAVED, XYZ, lines, saved, write_cloud
-from disk import write
+from disk import full_disk, write
 
 from mmsparse import io
 
@@ -183,3 +183,14 @@ def test_names_as_labels_and_faulty_label_files(tmp_path):
     ]:
         with pytest.raises(ValueError, match=f"{name}.*{problem}"):
             io.read_point_labels(write(tmp_path / name, contents), cloud)
+
+
+@pytest.mark.parametrize("name", CLOUDS)
+def test_a_full_disk_is_named_by_the_writer_of_every_format(tmp_path, name):
+    source = write_cloud(tmp_path, name)
+    copy = write(tmp_path / f"copy{source.suffix}", b"old")
+    io.write_point_labels(source, tmp_path / f"whole{source.suffix}", np.ones(COUNT))
+    for size in (0, (tmp_path / f"whole{source.suffix}").stat().st_size - 20):
+        with pytest.raises(OSError) as caught, full_disk(size):
+            io.write_point_labels(source, copy, np.ones(COUNT))
+        assert caught.value.filename == str(copy) and copy.read_bytes() == b"old"

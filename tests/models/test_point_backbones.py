@@ -5,7 +5,7 @@ import pytest
 import torch
 from project_files import ROOT
 from torch_settings import sync_debug_mode
-from toy_configs import MINKUNET, segmentor
+from toy_configs import segmentor
 
 from mmsparse import ops
 from mmsparse.engine import load_config
@@ -69,10 +69,6 @@ def test_each_config_builds_and_runs(name):
     model = MODELS.build(config.model).eval()
     assert not can_be_graphed(model)
     assert logits(model, {"points": np.random.default_rng(0).random((40, 4))}).shape == (40, 19)
-
-
-def test_minkunet_is_still_replayed():
-    assert can_be_graphed(MODELS.build(load_config(MINKUNET).model))
 
 
 @each_backbone

@@ -11,7 +11,7 @@ from torch import distributed, multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 from mmsparse import nn
-from mmsparse.nn.sync_norm import SparseBatchNorm, SparseSyncBatchNorm
+from mmsparse.nn.sync_norm import DenseSyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm, synced
 from mmsparse.ops import Norm, batch_norm_act
 from mmsparse.ops import norm as norm_ops
 from mmsparse.sparse import SparseTensor
@@ -126,3 +126,15 @@ def run_rank(rank, store):
 
 def test_two_processes_equal_one_even_if_one_has_no_sites(tmp_path):
     multiprocessing.spawn(run_rank, (f"file://{tmp_path}/store",), nprocs=2)
+
+
+@pytest.mark.parametrize("shape", [(7, 5), (2, 5, 7), (2, 5, 3, 4)])
+def test_the_dense_norm_is_torchs(device, shape):
+    kind = torch.nn.BatchNorm2d if len(shape) == 4 else torch.nn.BatchNorm1d
+    plain, ours = kind(5).to(device), synced(DenseSyncBatchNorm, kind(5).to(device), None)
+    x, grad = torch.randn(2, *shape, device=device)
+    x.requires_grad_()
+    for training in (True, False):
+        got, want = (norm.train(training)(x).relu_() for norm in (ours, plain))
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (got, want)))

@@ -3,7 +3,6 @@ import itertools
 
 import pytest
 import torch
-from op_vectors import check_vectors
 from torch_settings import on_thread_counts
 
 from mmsparse import ops
@@ -78,12 +77,6 @@ def expected_stacked_hits(radius, k, xyz, sizes, queries, query_sizes):
 def assert_same(got, want):
     """Indices are equal, and distances differ only by the rounding of torch's square root."""
     torch.testing.assert_close(got, want, rtol=2e-7, atol=0, check_device=False)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["furthest_point_sample", "ball_query", "knn", "three_nn"])
-def test_vectors(shared, name, device, dtype):
-    check_vectors(shared("ops/vectors/points.npz"), name, getattr(ops, name), device, dtype)
 
 
 @functools.cache

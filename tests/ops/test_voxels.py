@@ -28,14 +28,10 @@ def random_points(count, channels=4, dtype=torch.float32):
 
 
 @dtypes
-@pytest.mark.parametrize(
-    "name", ["voxelization", "Voxelization", "dynamic_scatter", "DynamicScatter"]
-)
-def test_stored_vectors(shared, device, dtype, name):
-    path = shared("ops/vectors/points.npz")
-    check_vectors(path, name, getattr(ops, name), device, dtype)
-    if name.islower():
-        check_vectors(path, name, getattr(reference, name), "cpu", dtype)
+@pytest.mark.parametrize("name", ["voxelization", "dynamic_scatter"])
+def test_the_references_give_the_stored_vectors(shared, dtype, name):
+    """The ops themselves meet them in test_point_vectors.py."""
+    check_vectors(shared("ops/vectors/points.npz"), name, getattr(reference, name), "cpu", dtype)
 
 
 @dtypes

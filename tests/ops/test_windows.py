@@ -3,7 +3,7 @@
 import pytest
 import torch
 from comparisons import TOLERANCE, assert_same_function, doubles, unaligned
-from sparse_cases import random_sites
+from sparse_cases import random_sites, random_tensor
 
 from mmsparse.ops import KernelMap
 from mmsparse.ops.channelwise import sparse_channelwise_conv
@@ -131,3 +131,24 @@ def test_misuse_is_named(device):
         sparse_channelwise_conv(features, weight, kernel_map, bias[1:])
     with pytest.raises(TypeError, match="but the weight is"):
         sparse_channelwise_conv(features.double(), weight, kernel_map)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("ties", ["first", "all"])
+@pytest.mark.parametrize("channels", [3, 40])
+def test_max_pool_with_many_ties(kernel_device, channels, ties, dtype):
+    x = random_tensor(channels, kernel_device, dtype=dtype)
+    features = x.features.detach().round().requires_grad_()
+    kernel_map, _ = x.sites.kernel_map(KernelSpec.make("regular", 3, 3, 2, 1))
+    exact = doubles([features])
+    got = sparse_max_pool(features, kernel_map, ties)
+    want = reference.sparse_max_pool(*exact, kernel_map, ties)
+    assert_same_function(got, [features], want, exact, TOLERANCE[dtype])
+
+
+def test_max_pool_of_negatives_nan_and_nothing(device):
+    features = torch.tensor([[-3.0], [-1.0], [torch.nan]], device=device, requires_grad=True)
+    table = torch.tensor([[0, -1, 1], [-1, -1, -1], [2, 0, -1]], dtype=torch.int32, device=device)
+    out = sparse_max_pool(features, KernelMap(table, 3))
+    assert out[:2].tolist() == [[-1], [0]] and out[2].isnan()
+    assert torch.autograd.grad(out[0], features)[0].tolist() == [[0], [1], [0]]
