@@ -19,13 +19,12 @@ def check_vectors(path, name, op, device, dtype):
     name = name if "." in name else f"ops.{name}"
     with np.load(path) as stored:
         cases = [case for case in json.loads(str(stored["params"])) if case["op"] == name]
-        assert cases
+        kind = str(dtype).removeprefix("torch.")
+        cases = [case for case in cases if kind in case["args"].get("dtypes", kind)]
+        assert cases, f"no {kind} case of {name}"
         for case in cases:
-            if str(dtype).removeprefix("torch.") in case["args"].get("dtypes", str(dtype)):
-                arrays = {
-                    role: torch.from_numpy(stored[key]) for role, key in case["arrays"].items()
-                }
-                _check_case(case, arrays, op, device, dtype)
+            arrays = {role: torch.from_numpy(stored[key]) for role, key in case["arrays"].items()}
+            _check_case(case, arrays, op, device, dtype)
 
 
 def _check_case(case, arrays, op, device, dtype):

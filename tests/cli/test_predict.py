@@ -86,9 +86,7 @@ def test_arrays_keep_their_rows(forest):
     found = model.predict(torch.from_numpy(xyz))
     assert found.boxes is None and found.labels[7] == -1 and (found.values == values).mean() > 0.97
     assert (found.labels == 1).tolist() == (found.values == 5).tolist()
-    assert model.predict(xyz[:0]).labels.shape == (0,) and model.predict(xyz[:1]).labels.shape == (
-        1,
-    )
+    assert [model.predict(xyz[:count]).labels.shape for count in (0, 1)] == [(0,), (1,)]
     with pytest.raises(
         ValueError, match=r"takes \(N, 3\) numbers \(x, y, z\), not float64 \(3000, 2"
     ):
@@ -142,9 +140,7 @@ def test_nothing_of_the_users_is_overwritten(yards, forest, tmp_path, capsys):
     save(tmp_path / "predictions/0.json", "[]")
     refused("is not an unedited prediction", yards[1], a)
     assert predict(yards[1], a, b) == 0
-    assert (tmp_path / "predictions/a/0.json").exists() and (
-        tmp_path / "predictions/b/0.json"
-    ).exists()
+    assert all((tmp_path / f"predictions/{name}/0.json").exists() for name in "ab")
 
 
 def test_predictions_do_not_become_training_data(forest, tmp_path):

@@ -117,7 +117,7 @@ def test_run_reaches_children_and_spawned_workers(tmp_path):
 
 def test_bad_commands(capsys):
     for arguments, message in (([], "COMMAND"), (["walk"], "'walk'"), (["run"], "name a script")):
-        with pytest.raises(SystemExit, match="2"):
+        with pytest.raises(SystemExit, match=r"^2$"):
             main(arguments)
         assert message in capsys.readouterr().err
     absent = python("-m", "mmsparse", "run", "absent.py")

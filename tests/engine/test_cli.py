@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import environment, run_python
+from processes import run_python
 from project_files import ROOT
 from toy_configs import DEMO, DETECTOR, MINKUNET, SECOND
 
@@ -16,7 +16,9 @@ TOY = ["--cfg-options", *(f"{key}={value!r}" for key, value in DETECTOR.items())
 
 
 def tool(name, *arguments, cwd):
-    return run_python(ROOT / f"tools/{name}.py", *arguments, cwd=cwd, timeout=300, check=False)
+    """Without a PYTHONPATH, since the tools must find a checkout that is not installed."""
+    script = ROOT / f"tools/{name}.py"
+    return run_python(script, *arguments, cwd=cwd, timeout=300, check=False, PYTHONPATH="")
 
 
 def test_the_demo_then_test_from_another_folder(tmp_path):
@@ -43,7 +45,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 def test_terminating_the_whole_job_saves_first(tmp_path):
     options = "--cfg-options", "workers=1", "log_interval=1", "train_dataset.length=1000"
     command = [sys.executable, ROOT / "tools/train.py", DEMO, "--work-dir", tmp_path, *TOY]
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment())
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([*command, *options], start_new_session=True, **pipes) as job:
         next(line for line in job.stdout if "step 2/" in line)
         os.killpg(job.pid, signal.SIGTERM)

@@ -85,7 +85,9 @@ def test_las_keeps_its_scale_crs_and_flags(tmp_path):
 
 def test_published_las_files_are_written_back(shared, tmp_path):
     pytest.importorskip("laspy")
-    for source in shared("data/formats").glob("*.la[sz]"):
+    sources = sorted(shared("data/formats").glob("*.la[sz]"))
+    assert sources
+    for source in sources:
         labels = np.arange(len(io.read_points(source))) % 32
         io.write_point_labels(source, tmp_path / source.name, labels)
         expected = las_state(source) | {"classification": labels}

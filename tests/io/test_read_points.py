@@ -48,10 +48,12 @@ def test_published_files(shared, folder):
 
 @pytest.mark.parametrize("way", RESAVED)
 def test_published_text_saved_again(shared, tmp_path, way):
-    for name, expected in json.loads(shared("data/formats/expected.json").read_text()).items():
-        if name.endswith((".txt", ".csv", ".xyz", ".pts")):
-            text = re.sub("[ ,]+", " ", shared(f"data/formats/{name}").read_text().replace('"', ""))
-            assert_as_expected(read_points(write(tmp_path / name, RESAVED[way](text))), expected)
+    expected = json.loads(shared("data/formats/expected.json").read_text())
+    names = [name for name in expected if name.endswith((".txt", ".csv", ".xyz", ".pts"))]
+    assert names
+    for name in names:
+        text = re.sub("[ ,]+", " ", shared(f"data/formats/{name}").read_text().replace('"', ""))
+        assert_as_expected(read_points(write(tmp_path / name, RESAVED[way](text))), expected[name])
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,9 @@ def test_any_map_size_comes_back_whole_and_channels_last():
 def test_folded_norms_equal_the_layers_and_follow_new_weights(device):
     network, x = make_network().to(device), bev(device)
     for _ in range(2):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            want = network(x)
-            with torch.no_grad():
-                torch.testing.assert_close(network(x), want, rtol=1e-4, atol=1e-4)
+        want = network(x)
+        with torch.no_grad():
+            torch.testing.assert_close(network(x), want, rtol=1e-4, atol=1e-4)
         network.load_state_dict(make_network().state_dict())
 
 

@@ -71,7 +71,6 @@ def test_one_compiled_graph_serves_any_cloud(device, compiler):
         return layer(layer(features, pairs), pairs)
 
     learnt = list(layer.parameters())
-    torch.compiler.reset()
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
     for count, stance in ((90, "default"), (61, "fail_on_recompile")):
         given = torch.randn(count, 8), torch.rand(count, 3), torch.tensor([count]), torch.arange(9)

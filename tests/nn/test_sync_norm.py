@@ -111,16 +111,16 @@ def run_rank(rank, store):
             distributed.all_reduce(mine.grad)
             torch.testing.assert_close(mine.grad, single.grad)
 
-        alone = nn.SparseSequential(nn.SubMConv3d(4, 8, 3), SparseBatchNorm(8)).double()
+        plain = nn.SparseSequential(nn.SubMConv3d(4, 8, 3), SparseBatchNorm(8)).double()
         wrapped = DistributedDataParallel(
-            SparseSyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
+            SparseSyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
         )
-        train_step(alone, whole)
+        train_step(plain, whole)
         train_step(wrapped, item(whole, rank), scale=2)  # gradients are averaged
-        for mine, single in zip(wrapped.parameters(), alone.parameters(), strict=True):
+        for mine, single in zip(wrapped.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(mine.grad, single.grad)
     if rank == 0:  # outside training, nothing waits for the other process
-        torch.testing.assert_close(train_step(shared.eval(), both), train_step(shared, both))
+        torch.testing.assert_close(train_step(shared.eval(), both), train_step(alone.eval(), both))
     distributed.destroy_process_group()
 
 

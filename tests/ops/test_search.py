@@ -82,6 +82,7 @@ def assert_same(got, want):
 @functools.cache
 def awkward_case(kind, dtype):
     """Two clouds, and queries among their points, near them and far outside."""
+    torch.manual_seed(0)  # or the cached case would depend on which test asked first
     xyz = torch.stack([KINDS[kind](1500).to(dtype) for _ in range(2)])
     noise = torch.randn(2, 45, 3) * torch.tensor([0, 0.3, 1e4]).repeat(15)[:, None]
     queries = xyz[:, :45] + noise
