@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from mmsparse.compat.pointops import attention as pointops
 from mmsparse.ops.reference import attention as reference
 
 from .setting import Setting
-from .timing import Row, Step, gpu_ms, peak_mib, require_close, wall_ms
+from .timing import Row, Step, gpu_ms, peak_mib, require_close, training_step, wall_ms
 
 POINTS, PAIRS, HEADS, CHANNELS, BINS = 81_368, 3_220_000, 6, 16, 64
 CPU_SHARE = 8  # the references need gigabytes at full size
@@ -98,17 +98,9 @@ def _cases(pairs: ops.PairList, dtype: torch.dtype = torch.float32) -> Iterator[
 def _steps(case: Case, with_twin: bool) -> dict[str, Step]:
     """Forward and backward, once the op is seen to agree with its reference."""
     grad = torch.randn_like(case.op(*case.inputs))
-
-    def step_of(op: Callable[..., Tensor]) -> Step:
-        def step(_: int) -> Any:
-            out = op(*case.inputs)
-            return out, *torch.autograd.grad(out, case.inputs, grad)
-
-        return step
-
-    steps = {"mmsparse ms": step_of(case.op)}
+    steps = {"mmsparse ms": training_step(case.op, grad, *case.inputs)}
     if with_twin:
-        steps["reference ms"] = step_of(case.twin)
+        steps["reference ms"] = training_step(case.twin, grad, *case.inputs)
         for got, want in zip(*(step(0) for step in steps.values()), strict=True):
             require_close(case.name, got, want, 1e-3)
     return steps

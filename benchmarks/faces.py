@@ -10,7 +10,8 @@ from mmsparse.compat import minkowski as ME
 from mmsparse.compat import spconv
 from mmsparse.compat.minkowski.modules.resnet_block import BasicBlock
 
-from .models import NETWORKS, SpconvLayers, with_seeded_weights
+from .models import NETWORKS, SpconvLayers
+from .networks import NetworkStep
 from .scans import Batch
 from .setting import Setting
 from .timing import Row, gpu_ms, require_close, wall_ms
@@ -57,41 +58,18 @@ def _as_kernel(weight: torch.Tensor) -> torch.Tensor:
     return weight.T if weight.dim() == 2 else weight.permute(3, 2, 1, 4, 0).flatten(0, 2)
 
 
-class _Step:
-    """One step of inference or training, on each of a few batches in turn."""
+class _FaceStep(NetworkStep):
+    """A step of MinkUNet34 whose result does not depend on the face that it is written in."""
 
     def __init__(self, layers: Any, batches: list[Batch], training: bool) -> None:
-        self.layers, self.batches, self.training = layers, batches, training
-        device = batches[0].coords.device
-        self.cuda = device.type == "cuda"
-        dtype = torch.float16 if self.cuda and not training else torch.float32
-        self.model = NETWORKS["MinkUNet34"].build(layers).to(device, dtype).train(training)
+        super().__init__(NETWORKS["MinkUNet34"], layers, batches, training)
         self.weights = [weight for weight in self.model.parameters() if weight.dim() > 1]
-        generator = torch.Generator().manual_seed(1)
-        inputs = [torch.randn(len(batch.coords), 4, generator=generator) for batch in batches]
-        self.features = [features.to(device, dtype) for features in inputs]
-
-    def _forward(self, turn: int) -> torch.Tensor:
-        if self.training:
-            self.model.zero_grad()
-        x = self.layers.tensor(self.features[turn], self.batches[turn])
-        mixed = torch.autocast("cuda", torch.float16, enabled=self.cuda and self.training)
-        with torch.set_grad_enabled(self.training), mixed:
-            return self.model(x).features
-
-    def __call__(self, repetition: int) -> None:
-        out = self._forward(repetition % len(self.batches))
-        if self.training:
-            out.float().square().mean().backward()
 
     def result(self) -> torch.Tensor:
         """The output, in the input's order, or in training the gradients of the convolutions."""
-        out = self._forward(0)
         if not self.training:
-            return out
-        # A sum, since the gradients of the mean would be lost below float16's range.
-        (out.float().square().sum() / 1e3).backward()
-        grads: list[Any] = [weight.grad for weight in self.weights]
+            return self(0).features
+        grads = self.weight_gradients()
         if isinstance(self.layers, SpconvLayers):
             grads = [_as_kernel(grad) for grad in grads]
         return torch.cat([grad.flatten() for grad in grads])
@@ -100,13 +78,12 @@ class _Step:
 def compare(batches: list[Batch], training: bool, repeats: int) -> Iterator[Row]:
     """A row for MinkowskiEngine's own BasicBlock, and one for a block of the user's."""
     device = batches[0].coords.device.type
-    base = _Step(SpconvLayers(spconv), batches, training)
-    with_seeded_weights(base.model)
+    base = _FaceStep(SpconvLayers(spconv), batches, training)
     want, steps, errors = base.result(), {}, {}
     # Rounding flips ReLUs, which moves float16 gradients by about 0.06.
     limit = 0.2 if training else 0.01 if device == "cuda" else 1e-4
     for name, block in (("BasicBlock", BasicBlock), ("layer by layer", _OwnBlock)):
-        steps[name] = step = _Step(MinkowskiLayers(block), batches, training)
+        steps[name] = step = _FaceStep(MinkowskiLayers(block), batches, training)
         for kernel, weight in zip(step.weights, base.weights, strict=True):
             kernel.data.copy_(_as_kernel(weight.data))
         errors[name] = require_close(f"MinkUNet34 ({name})", step.result(), want, limit)

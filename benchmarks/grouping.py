@@ -11,7 +11,7 @@ from mmsparse import ops
 from mmsparse.ops.reference import grouping as reference
 
 from .setting import Setting
-from .timing import Row, Step, gpu_ms, peak_mib, require_close, wall_ms
+from .timing import Row, Step, gpu_ms, peak_mib, require_close, training_step, wall_ms
 
 CLOUDS, POINTS, CENTRES, FAN, MATRICES, CHANNELS = 8, 4096, 1024, 32, 16, 64
 RADIUS = 1.0
@@ -90,14 +90,9 @@ def steps(case: Case, device: str) -> dict[str, Step]:
     """Forward + backward for each side, once their results are known to agree."""
     leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in case.shapes]
     grad = torch.randn_like(case.ours(*leaves, *case.tables))
-
-    def step(op: Callable[..., Tensor], tables: tuple[Tensor, ...], _: int) -> tuple[Tensor, ...]:
-        out = op(*leaves, *tables)
-        return out, *torch.autograd.grad(out, leaves, grad)
-
     wide = tuple(table if table.is_floating_point() else table.long() for table in case.tables)
-    ours = functools.partial(step, case.ours, case.tables)
-    plain = functools.partial(step, case.plain, wide)
+    ours = training_step(case.ours, grad, *leaves, constants=case.tables)
+    plain = training_step(case.plain, grad, *leaves, constants=wide)
     for got, want in zip(ours(0), plain(0), strict=True):
         require_close(case.name, got, want, 1e-5)
     return {"mmsparse": ours, "torch": plain}

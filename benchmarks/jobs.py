@@ -36,7 +36,7 @@ class CastOnceDataset(SimulatedDataset):
         return copy.deepcopy(self._scenes[index])
 
 
-def _overrides(setting: Setting, config: Path, folder: str) -> dict[str, Any]:
+def data_overrides(setting: Setting, config: Path, folder: str) -> dict[str, Any]:
     if setting.data is not None and (setting.data / folder).is_dir():
         return {"data_root": str(setting.data / folder)}
     scenes = {"type": "CastOnceDataset", "split": "train", "length": 24, "beams": 64, "radius": 70}
@@ -58,24 +58,25 @@ def _busy_ms(step: Step, repeats: int) -> float:
     return busy / repeats
 
 
-def _throughput(trainer: Trainer) -> Row:
-    def run(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            trainer.step()
-        trainer.read_log()
-        return 1e3 * (time.perf_counter() - start) / steps
+def step_ms(trainer: Trainer, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        trainer.step()
+    trainer.read_log()  # waits for the device
+    return 1e3 * (time.perf_counter() - start) / steps
 
-    run(30)
+
+def _throughput(trainer: Trainer) -> Row:
+    step_ms(trainer, 30)
     # Profiling slows the host, so the wall time is taken without it.
-    wall, busy = run(100), _busy_ms(lambda _: trainer.step(), 20)
+    wall, busy = step_ms(trainer, 100), _busy_ms(lambda _: trainer.step(), 20)
     return {"steps/s": 1e3 / wall, "step ms": wall, "busy ms": busy, "% busy": 100 * busy / wall}
 
 
 def training(setting: Setting) -> Iterator[Row]:
     jobs = ("SECOND", SECOND, "kitti"), ("MinkUNet34", MINKUNET, "semantickitti")
     for name, path, folder in jobs:
-        overrides = _overrides(setting, path, folder)
+        overrides = data_overrides(setting, path, folder)
         config = load_config(path, overrides)
         with closing(Trainer(config)) as trainer:
             data = "real" if "data_root" in overrides else "simulated"

@@ -54,13 +54,16 @@ class NetworkStep:
             out = self(0)
             coords = out.indices if hasattr(out, "indices") else out.coords
             return out.features[coords.unique(dim=0, return_inverse=True)[1].argsort()]
+        return torch.cat([grad.flatten() for grad in self.weight_gradients()])
+
+    def weight_gradients(self) -> list[torch.Tensor]:
         self.model.zero_grad()
         with torch.autocast("cuda", torch.float16):
             out = self.model(self.layers.tensor(self.features[0], self.batches[0])).features
         # A sum, since the gradients of the mean would be lost below float16's range.
         (out.float().square().sum() / 1e3).backward()
         grads = [parameter.grad for parameter in self.model.parameters()]
-        return torch.cat([grad.flatten() for grad in grads if grad is not None and grad.dim() > 1])
+        return [grad for grad in grads if grad is not None and grad.dim() > 1]
 
 
 def _compare(setting: Setting, name: str, device: str, training: bool, check: bool = True) -> Row:

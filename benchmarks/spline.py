@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 from mmsparse import ops
 
 from .setting import Setting
-from .timing import Row, Step, peak_mib, require_close, wall_ms
+from .timing import Row, Step, peak_mib, require_close, training_step, wall_ms
 
 SIDE, CHANNELS = 128, 4
 CASES = (("pull", 1), ("push", 1), ("pull", 3), ("push", 3))
@@ -29,16 +29,6 @@ def make_grids(side: int, device: str) -> dict[str, Tensor]:
     phase = identity * (2 * math.pi / side)
     warp = 4 * (phase.roll(1, -1) + 0.3).sin() * (phase.roll(2, -1) + phase + 0.7).cos()
     return {"smooth": identity + warp, "random": torch.rand_like(identity) * (side - 1)}
-
-
-def training_step(run: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> Step:
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-
-    def step(_: int) -> tuple[Tensor, ...]:
-        out = run(*leaves)
-        return out, *torch.autograd.grad(out, leaves, grad)
-
-    return step
 
 
 def _interpol() -> Any:

@@ -13,6 +13,22 @@ Step = Callable[[int], Any]  # takes the number of the repetition
 Row = dict[str, Any]
 
 
+def training_step(
+    op: Callable[..., torch.Tensor],
+    grad: torch.Tensor,
+    *inputs: torch.Tensor,
+    constants: tuple[torch.Tensor, ...] = (),
+) -> Step:
+    """Forward and backward. The step gives the output, then the gradients of `inputs`."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def step(_: int) -> tuple[torch.Tensor, ...]:
+        out = op(*leaves, *constants)
+        return out, *torch.autograd.grad(out, leaves, grad)
+
+    return step
+
+
 def wait(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
