@@ -26,11 +26,10 @@ def gpu():
 
 @pytest.fixture
 def compiler():
-    """A fresh torch.compile. It gives whether this torch traces a network as one graph."""
+    """A fresh torch.compile."""
     if torch.__version__ < "2.11":
         pytest.skip("tracing needs torch 2.11")
     torch.compiler.reset()
-    return torch.__version__ >= "2.13"
 
 
 @pytest.fixture(scope="session")

@@ -96,15 +96,15 @@ def test_compiled_networks_equal_eager_ones_at_every_size(
 ):
     net = kind().to(device).train(training)
     eager, counter = copy.deepcopy(net), CompileCounterWithBackend(backend)
-    whole = compiler and kind is Native
-    compiled = torch.compile(net, backend=counter, dynamic=True, fullgraph=whole)
+    compiled = torch.compile(net, backend=counter, dynamic=True, fullgraph=kind is Native)
     counts = []
     for rows in (200, 333, 451, 77):
         arguments = inputs(rows, device)
         with torch.set_grad_enabled(training):
             assert_same(outcome(net, compiled, arguments), outcome(eager, eager, arguments))
         counts.append(counter.frame_count)
-    assert counts[-1] == counts[0 if compiler else 1]
+    # Older compilers break the spconv face's graph, and compile the pieces once more.
+    assert counts[-1] == counts[kind is OnSpconv and torch.__version__ < "2.13"]
 
 
 def test_a_compiled_layer_takes_and_gives_sparse_tensors(device, compiler):
@@ -116,7 +116,7 @@ def test_a_compiled_layer_takes_and_gives_sparse_tensors(device, compiler):
         got, want = (run(SparseTensor(*arguments, SHAPE, 2)) for run in (compiled, net))
         assert_same((got.coords, got.dense()), (want.coords, want.dense()))
     # The first size, all sizes, and none, which torch sets apart.
-    assert counter.frame_count == 3 or not compiler
+    assert counter.frame_count == 3
     features, coords = arguments
     with pytest.raises(ValueError, match="are duplicates"):
         compiled(SparseTensor(features.repeat(2, 1), coords.repeat(2, 1), SHAPE, 2))

@@ -259,7 +259,7 @@ def test_bad_arguments_are_named(device):
         (ValueError, "-10 cells along x", ops.Voxelization, size, (4, 0, 0, 0, 1, 1), 5),
         (ValueError, "max_points must be at least 1", ops.voxelization, points, *GRID, 0),
         (ValueError, "max_points of at most", ops.voxelization, points, *GRID, 10**12),
-        (TypeError, "max_voxels must be an integer", ops.voxelization, points, *GRID, 5, 2.5),
+        (TypeError, "max_voxels must be a whole number", ops.voxelization, points, *GRID, 5, 2.5),
         (ValueError, "integer or a pair", ops.Voxelization, *GRID, 5, (1, 2, 3)),
         (ValueError, "reduce must be", ops.voxelize, points, None, *GRID, 5, 5, 1, "max"),
         (ValueError, "batch_size must be 0 to", ops.voxelize, points, None, *GRID, 5, 5, 10**6),
