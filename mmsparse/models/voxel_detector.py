@@ -13,6 +13,7 @@ from mmsparse.models.base import Model, build_part
 from mmsparse.models.batch import Batch
 from mmsparse.models.pillar_encoder import PillarEncoder, Pillars
 from mmsparse.nn import prefetch_maps
+from mmsparse.ops.voxel_grid import voxel_grid
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.utils.checks import check_count, check_point_range, check_sizes
@@ -72,14 +73,13 @@ class VoxelDetector(Model):
         self.max_voxels = [check_count("each of max_voxels", most, 1) for most in max_voxels]
         self.point_range = list(check_point_range(point_range))
         self.voxel_size = check_sizes("voxel_size", voxel_size)
-        low, high = np.array(self.point_range, np.float32).reshape(2, 3)
-        cells = (high - low) / np.array(self.voxel_size, np.float32)
+        self.grid_shape = tuple(voxel_grid(self.voxel_size, self.point_range).extents[::-1])
         layout = f"point_range {self.point_range} with voxel_size {self.voxel_size}"
-        if not (cells > 0.5).all():
-            raise ValueError(f"{layout} holds no voxel")
-        if cells[2] > MAX_GRID_HEIGHT or cells.max() >= 2**31:
-            raise ValueError(f"{layout} gives too large a grid, {cells.round().tolist()}")
-        self.grid_shape = tuple(math.floor(float(n) + 0.5) for n in cells[::-1])  # z, y, x
+        if self.grid_shape[0] > MAX_GRID_HEIGHT:
+            raise ValueError(
+                f"{layout} gives too large a grid, {self.grid_shape[0]} voxels high; the limit is "
+                f"{MAX_GRID_HEIGHT}"
+            )
 
         derived: dict[str, Any] = {"in_channels": in_channels, "grid_shape": self.grid_shape}
         if _takes_pillars(middle_encoder):

@@ -4,6 +4,7 @@ import torch
 from toy_configs import SECOND, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse.engine import load_config
+from mmsparse.export.pillars import standard_pillars
 from mmsparse.models import Batch
 from mmsparse.registry import DATASETS, MODELS
 
@@ -38,13 +39,22 @@ def test_grids_and_anchors_follow_the_config(voxel_size, point_range, sparse_sha
     np.testing.assert_allclose(anchors[-1, :4], [*point_range[3:5], -0.6, 1.76], 1e-6)
 
 
+def test_a_range_that_ends_in_half_a_voxel_has_the_grid_of_the_voxeliser():
+    config = pointpillars(point_range=[0, 0, -3, 16.5, 17.5, 1], voxel_size=[1, 1, 4])
+    model = MODELS.build(config.model).eval()
+    assert model.grid_shape == (1, 18, 16)
+    points = torch.tensor([[15.9, 17.4, 0, 1], [16.1, 1, 0, 1]])
+    pillars, exported = model._voxels(points, None, 1), standard_pillars(model, points)
+    assert pillars.coords.tolist() == exported.coords[exported.num_points > 0].tolist()
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ({"voxel_size": [0.001, 0.001, 0.1]}, "dense map of 10000 x 8800"),
         ({"voxel_size": [0.1, 0.1, 1e-6]}, "too large a grid"),
         ({"voxel_size": [0.1, 0.1, 0]}, "voxel_size must be positive"),
-        ({"voxel_size": [0.1, 0.1, 50]}, "holds no voxel"),
+        ({"voxel_size": [0.1, 0.1, 50]}, "0 cells along z"),
         ({"point_range": [0, 70, -40, 40, -3, 1]}, "lowest x, y, z"),
         ({"model.backbone.in_channels": 64}, "backbone.in_channels follows from"),
         ({"model.neck.channels": [64]}, "neck: channels must be a list of 2"),
