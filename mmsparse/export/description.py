@@ -21,7 +21,7 @@ def describe(predictor: Predictor) -> dict[str, Any]:
         "divisors": dict(encoding.fields),
         "origin": _origin(encoding),
         "block_size": encoding.block_size,
-        "steps": _steps(encoding),
+        "steps": _steps(encoding, predictor.task),
     }
 
 
@@ -38,7 +38,7 @@ def _origin(encoding: Encoding) -> str:
     return "corner" if encoding.room else "floor" if encoding.recentre else "sensor"
 
 
-def _steps(encoding: Encoding) -> list[str]:
+def _steps(encoding: Encoding, task: str) -> list[str]:
     """In words, what `predict` does to a cloud that the file leaves to its caller."""
     steps = [
         f"Divide {name} by the 99th percentile of its absolute values, and clip it to [-2, 2]."
@@ -48,10 +48,13 @@ def _steps(encoding: Encoding) -> list[str]:
         if divisor != 1
     ]
     if (origin := _origin(encoding)) == "block":
+        floor = "its 2nd percentile"
+        if task == "segmentation":
+            floor = "the lowest 2nd percentile among it and its eight neighbours"
         steps += [
             f"Cut the cloud into columns at most {encoding.block_size} wide, and give each in "
             "turn, with the points around it.",
-            "Subtract the middle of the column from x and y, and its 2nd percentile from z.",
+            f"Subtract the middle of the column from x and y, and {floor} from z.",
         ]
     elif origin == "floor":
         steps += [

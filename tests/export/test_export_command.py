@@ -233,6 +233,21 @@ def test_the_description(exported, folder):
     assert about["columns"][3:] == ["red", "zero", "column_5", "x_share", "y_share", "z_share"]
 
 
+@pytest.mark.parametrize(("name", "floor"), [("minkunet.pth", 1), ("second.pth", 5)])
+def test_a_file_says_where_predict_puts_the_floor_of_a_block(folder, monkeypatch, name, floor):
+    predictor = Predictor(load_model(folder / name, device="cpu").module, Encoding(block_size=10))
+    predictor._width, floors, predict = 3, [], predictor._pass
+
+    def noting(xyz, features, origin, name):
+        floors.append(origin[2])
+        return predict(xyz, np.zeros((len(xyz), 1), np.float32), origin, name)
+
+    monkeypatch.setattr(predictor, "_pass", noting)
+    predictor.predict(np.array([[0, 0, 1], [19, 0, 5]]))
+    assert floors == [1, floor]
+    assert ("neighbours" in describe(predictor)["steps"][-1]) == (floor == 1)
+
+
 def test_refusals(folder, tmp_path, capsys, monkeypatch):
     def refused(message, source, output, *options):
         assert main(["export", str(source), str(tmp_path / output), *map(str, options)]) == 1
