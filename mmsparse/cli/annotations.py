@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,23 +11,19 @@ import numpy as np
 from mmsparse import io
 from mmsparse.autoconfig.class_names import ASPRS, read_class_list
 from mmsparse.cli.errors import describe
-from mmsparse.datasets.folder.layout import PREDICTIONS_RECORD, holds_boxes
+from mmsparse.datasets.folder.layout import (
+    CLASS_LISTS,
+    PREDICTIONS_RECORD,
+    holds_boxes,
+    is_label_folder,
+    plain_stem,
+    untagged,
+)
 from mmsparse.datasets.semantickitti import RAW_IDS
 from mmsparse.io.cloud import is_whole, plain_name
 
-LABEL_FOLDERS = (
-    *("labels", "label", "label_2", "annotations", "annotation", "annos", "boxes", "gt"),
-    *("segmentation", "labels/segmentation"),
-)
-_TAGS = ("", "_labels", "_label", "_boxes", ".labels", ".label", ".boxes", "-labels", "-boxes")
-
 _Found = TypeVar("_Found")
 _Labels = tuple[np.ndarray, Path, str | None]  # with their file, and their field if it is a cloud
-
-
-def plain_stem(path: Path) -> str:
-    """Without a second suffix too, as in x.pcd.bin and x.copc.laz."""
-    return path.stem.removesuffix(".pcd").removesuffix(".copc")
 
 
 class Annotations:
@@ -120,17 +115,43 @@ class Annotations:
         # Not `..` where there is a choice, so that a linked folder keeps its place.
         above = here.parent if here.name not in ("", "..") else here / ".."
         top = above.parent if above.name not in ("", "..") else above / ".."
-        names = [spelling for name in LABEL_FOLDERS for spelling in (name, name.title())]
-        folders = [base / name for base in (here, above) for name in names]
-        folders += [top / name / here.absolute().name for name in names]  # labels/train/
+        folders = [*_label_folders(here), *_label_folders(above)]
+        folders += [
+            folder / here.absolute().name for folder in _label_folders(top)
+        ]  # labels/train/
         return self._in([*folders, here], suffixes)
 
     def _in(self, folders: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
-        stems = dict.fromkeys((plain_stem(self._path), self._path.stem, self._path.name))
-        endings = [spelling for suffix in suffixes for spelling in (suffix, suffix.upper())]
-        places = product(filter(Path.is_dir, folders), stems, _TAGS, endings)
-        paths = (folder / f"{stem}{tag}{ending}" for folder, stem, tag, ending in places)
-        return [path for path in paths if os.path.isfile(path) and not path.samefile(self._path)]
+        stems = plain_stem(self._path), self._path.stem, self._path.name
+        kinds = [suffix.lower() for suffix in suffixes]
+        found: list[Path] = []
+        for folder in folders:
+            paths = (folder / name for name in _names_in(folder) if name.startswith(stems[0]))
+            own = [
+                path
+                for path in paths
+                if path.suffix.lower() in kinds and {path.stem, untagged(path.stem)} & set(stems)
+            ]
+            found += sorted(
+                own, key=lambda path: (len(path.stem), kinds.index(path.suffix.lower()))
+            )
+        return [path for path in found if os.path.isfile(path) and not path.samefile(self._path)]
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:  # absent, a file, or not ours to read
+        return []
+
+
+def _label_folders(parent: Path) -> list[Path]:
+    """With those inside them, such as labels/segmentation. Any named `label...` come first."""
+    names = sorted(filter(is_label_folder, _names_in(parent)), key=lambda name: name[0] not in "lL")
+    inner = [
+        Path(n, part) for n in names for part in _names_in(parent / n) if is_label_folder(part)
+    ]
+    return [parent / name for name in (*names, *inner)]
 
 
 def _if_readable(read: Callable[[Path], _Found], path: Path) -> _Found | None:
@@ -177,7 +198,7 @@ def _stated_names(classes: Sequence[str]) -> dict[int, str]:
 def _usual_names(path: Path, field: str | None) -> dict[int, str]:
     """From a list near the labels, or else by the standard of their format."""
     folders = path.absolute().parents
-    lists = (folder / name for folder in folders[:2] for name in ("_classes.json", "classes.txt"))
+    lists = (folder / name for folder in folders[:2] for name in CLASS_LISTS)
     if listed := next(filter(Path.is_file, lists), None):
         return _if_readable(read_class_list, listed) or {}
     if field == "classification" and path.suffix.lower() in (".las", ".laz"):

@@ -29,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
 
-    from mmsparse.cli.annotations import Annotations, plain_stem
+    from mmsparse.cli.annotations import Annotations
+    from mmsparse.datasets.folder.layout import plain_stem
     from mmsparse.io import read_points
     from mmsparse.io.points import check_not_input
     from mmsparse.utils.checks import check_fraction

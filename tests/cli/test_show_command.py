@@ -8,7 +8,7 @@ from viewer_pages import counts, scene_of
 
 from mmsparse import io
 from mmsparse.__main__ import main
-from mmsparse.datasets.folder.layout import PREDICTIONS_RECORD
+from mmsparse.datasets.folder.layout import PREDICTIONS_RECORD, find_layout
 
 BOX = [500_000, 5_400_000, 290, 30, 20, 10, 0.5]
 LINE = " ".join(map(str, BOX)) + " Car\n"
@@ -32,14 +32,21 @@ def shown(tmp_path, *arguments):
         ("lidar/a.xyz", "label/a.txt"),
         ("a.xyz", "Labels/a_boxes.csv"),
         ("points/train/a.xyz", "labels/train/a.txt"),
+        ("points/a.xyz", "bboxes/a.txt"),
+        ("points/a.xyz", "LABEL_3/a.TXT"),
+        ("a.xyz", "anno/a-Label.txt"),
+        ("a.xyz", "a.xyz.txt"),
     ],
 )
-def test_boxes_are_found_in_the_usual_layouts(tmp_path, cloud, boxes):
+def test_boxes_are_found_where_training_finds_them(tmp_path, cloud, boxes):
     write(tmp_path / "data" / cloud, write_cloud(tmp_path, "bare.xyz").read_bytes())
     write(tmp_path / "data" / boxes, LINE)
+    (frame,) = find_layout(tmp_path / "data").frames
+    assert frame.boxes == [tmp_path / "data" / boxes]
+    write(frame.boxes[0].with_name("a1.txt"), LINE * 2)
     scene = shown(tmp_path, cloud)
     (group,) = scene["groups"]
-    assert group["name"] == "Car"
+    assert group["name"] == "Car" and len(group["boxes"]) == 1
     np.testing.assert_allclose(np.add(group["boxes"][0][:3], scene["origin"]), BOX[:3], rtol=1e-12)
     assert shown(tmp_path, cloud, "--alone")["groups"] == []
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmsparse.io import POINT_SUFFIXES
+from mmsparse.io.box_json import LABELCLOUD_CLASSES
 from mmsparse.io.kitti import read_split
 from mmsparse.utils.files import StrPath
 
 PREDICTIONS_RECORD = ".mmsparse-predictions.json"  # marks a folder that `predict` wrote to
+CLASS_LISTS = (LABELCLOUD_CLASSES, "classes.txt")
 MAX_FILES = 2_000_000
 
 _CLOUD_FOLDER = re.compile(r"(point[_ -]?)?clouds?|points?|lidar|velodyne|scans?|pcds?|tiles")
@@ -54,7 +56,7 @@ def find_layout(data_root: StrPath) -> Layout:
     groups: dict[_Key, list[Path]] = defaultdict(list)
     class_lists = []
     for path in _files(root):
-        if path.name.lower() in ("_classes.json", "classes.txt"):
+        if path.name.lower() in CLASS_LISTS:
             class_lists.append(root / path)
         elif not _is_note(root / path):
             groups[_key(path)].append(path)
@@ -100,7 +102,7 @@ def stated_splits(layout: Layout) -> dict[str, list[Frame]]:
     splits: dict[str, list[Frame]] = defaultdict(list)
     named = defaultdict(list)
     for frame in layout.frames:
-        for name in {_stem(frame.cloud), frame.cloud.name, frame.name}:
+        for name in {plain_stem(frame.cloud), frame.cloud.name, frame.name}:
             named[name].append(frame)
     for split in ("train", "val", "test"):
         lists = [layout.root / folder / f"{split}.txt" for folder in ("ImageSets", "")]
@@ -144,17 +146,26 @@ def _suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _stem(path: Path) -> str:
+def plain_stem(path: Path) -> str:
     """Without a second suffix too, as in x.pcd.bin, x.copc.laz and x.pcd.json."""
     inner = Path(path.stem)
     return inner.stem if _suffix(inner) in (*POINT_SUFFIXES, ".copc") else path.stem
 
 
+def untagged(stem: str) -> str:
+    """The name of the cloud that a stem such as x_labels or x-boxes belongs to."""
+    tagged = _LABEL_STEM.fullmatch(stem)
+    return tagged[1] if tagged else stem
+
+
+def is_label_folder(name: str) -> bool:
+    return _LABEL_FOLDER.fullmatch(name.lower()) is not None
+
+
 def _key(path: Path) -> _Key:
     folders = [name.lower() for name in path.parts[:-1]]
     kinds = _CLOUD_FOLDER, _LABEL_FOLDER
-    tagged = _LABEL_STEM.fullmatch(_stem(path)) if _may_be_label(path) else None
-    stem = tagged[1] if tagged else _stem(path)
+    stem = untagged(plain_stem(path)) if _may_be_label(path) else plain_stem(path)
     return *(name for name in folders if not any(k.fullmatch(name) for k in kinds)), stem
 
 
@@ -166,12 +177,12 @@ def _is_note(path: Path) -> bool:
 
 
 def _split_of(path: Path) -> str | None:
-    names = *path.parts[:-1], _stem(path)
+    names = *path.parts[:-1], plain_stem(path)
     return next(filter(None, (_SPLITS.get(name.lower()) for name in names)), None)
 
 
 def _in_label_folder(path: Path) -> bool:
-    return any(_LABEL_FOLDER.fullmatch(name.lower()) for name in path.parts[:-1])
+    return any(map(is_label_folder, path.parts[:-1]))
 
 
 def _rank(path: Path) -> int:
@@ -187,7 +198,7 @@ def _may_be_cloud(root: Path, path: Path) -> bool:
         return True
     if _suffix(path) in _LABEL_SUFFIXES or _in_label_folder(path):
         return False
-    if _LABEL_STEM.fullmatch(_stem(path)):
+    if _LABEL_STEM.fullmatch(plain_stem(path)):
         return False
     if _suffix(path) not in _TEXT_SUFFIXES or _CLOUD_FOLDER.fullmatch(path.parent.name.lower()):
         return True
@@ -210,10 +221,10 @@ def _adopt(frames: list[Frame], strays: list[Path]) -> list[Path]:
     """Pairs labels in folders of any other name with the one unlabelled cloud of their stem."""
     by_stem = defaultdict(list)
     for frame in frames:
-        by_stem[_stem(frame.cloud).casefold()].append(frame)
+        by_stem[plain_stem(frame.cloud).casefold()].append(frame)
     left, adopted = [], []
     for path in strays:
-        owners = by_stem[_stem(path).casefold()]
+        owners = by_stem[plain_stem(path).casefold()]
         if len(owners) == 1:
             files = owners[0].boxes if holds_boxes(path) else owners[0].point_labels
             if not files:
