@@ -4,7 +4,7 @@ import torch
 from sparse_cases import random_sites
 
 from mmsparse import ops
-from mmsparse.ops import attention
+from mmsparse.ops import attention_steps
 from mmsparse.sparse import KernelSpec
 
 CASES = {}
@@ -153,9 +153,13 @@ case(
     lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 3)),
 )
 case(
-    attention.pair_dot, lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 2))
+    attention_steps.pair_dot,
+    lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 2)),
 )
-case(attention.pair_sum, lambda m: (m.learnt(37, 2), m.learnt(11, 2, 4), m.pairs(), *tables(m, 1)))
+case(
+    attention_steps.pair_sum,
+    lambda m: (m.learnt(37, 2), m.learnt(11, 2, 4), m.pairs(), *tables(m, 1)),
+)
 case(
     windows,
     lambda m: (m.data(43, 3), m.ints(20, 43), m.ints(1, 7, 30), m.learnt(43, 2, 4)),

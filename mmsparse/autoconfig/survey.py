@@ -16,7 +16,7 @@ from mmsparse.datasets.encoding import PER_CLOUD, Encoding, typical_top
 from mmsparse.datasets.folder.layout import Frame, Layout, holds_boxes, stated_splits
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
 from mmsparse.io import LABEL_FIELDS, PointCloud, read_points
-from mmsparse.io.cloud import is_whole
+from mmsparse.io.whole_numbers import is_whole
 
 INPUT_FIELDS = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
 FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation

@@ -6,8 +6,6 @@ from importlib import import_module
 from mmsparse.cli.errors import guarded
 
 
-def run_command(name: str, arguments: Sequence[str], **given: object) -> int:
+def run_command(name: str, arguments: Sequence[str]) -> int:
     rest = [argument for argument in arguments if argument != "--debug"]
-    return guarded(
-        lambda: import_module(f"mmsparse.cli.{name}").main(rest, **given), "--debug" in arguments
-    )
+    return guarded(lambda: import_module(f"mmsparse.cli.{name}").main(rest), "--debug" in arguments)

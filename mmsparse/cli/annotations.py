@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from mmsparse import io
-from mmsparse.autoconfig.class_names import ASPRS, read_class_list
 from mmsparse.cli.errors import describe
 from mmsparse.datasets.folder.layout import (
     CLASS_LISTS,
@@ -20,7 +19,9 @@ from mmsparse.datasets.folder.layout import (
     untagged,
 )
 from mmsparse.datasets.semantickitti import RAW_IDS
-from mmsparse.io.cloud import is_whole, plain_name
+from mmsparse.io.class_lists import ASPRS, read_class_list
+from mmsparse.io.fields import plain_name
+from mmsparse.io.whole_numbers import is_whole
 
 _Found = TypeVar("_Found")
 _Labels = tuple[np.ndarray, Path, str | None]  # with their file, and their field if it is a cloud
@@ -148,10 +149,8 @@ def _names_in(folder: Path) -> list[str]:
 def _label_folders(parent: Path) -> list[Path]:
     """With those inside them, such as labels/segmentation. Any named `label...` come first."""
     names = sorted(filter(is_label_folder, _names_in(parent)), key=lambda name: name[0] not in "lL")
-    inner = [
-        Path(n, part) for n in names for part in _names_in(parent / n) if is_label_folder(part)
-    ]
-    return [parent / name for name in (*names, *inner)]
+    outer = [parent / name for name in names]
+    return outer + [one / name for one in outer for name in filter(is_label_folder, _names_in(one))]
 
 
 def _if_readable(read: Callable[[Path], _Found], path: Path) -> _Found | None:

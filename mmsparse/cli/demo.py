@@ -6,7 +6,7 @@ from pathlib import Path
 from mmsparse.cli.options import config_parser, overrides_of
 
 
-def main(argv: Sequence[str], config: Path | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     parser = config_parser("demo", __doc__)
     parser.add_argument("--work-dir", type=Path, help="(default: a new one in work_dirs/)")
     args = parser.parse_args(argv)
@@ -15,6 +15,6 @@ def main(argv: Sequence[str], config: Path | None = None) -> int:
     from mmsparse.engine.demo import demo
     from mmsparse.engine.shipped import shipped_configs
 
-    config = config or shipped_configs()["second_simulated"]
+    config = shipped_configs()["second_simulated"]
     demo(load_config(config, overrides_of(args)), args.work_dir)
     return 0

@@ -12,8 +12,9 @@ import numpy as np
 from mmsparse.datasets.base import LidarDataset, Pipeline, Sample, Seed, find_folder
 from mmsparse.datasets.cache import cached_arrays
 from mmsparse.datasets.encoding import Encoding
-from mmsparse.io.nuscenes import TABLES, NuScenesIndex, check_sweep, read_index, read_sweep
+from mmsparse.io.nuscenes import TABLES, NuScenesIndex, read_index
 from mmsparse.io.nuscenes_names import CLASSES, SPLITS, val_scenes
+from mmsparse.io.scans import NUSCENES_COLUMNS, count_points, read_sweep
 from mmsparse.registry import DATASETS
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.classes import class_indices, relabelling
@@ -152,4 +153,4 @@ class NuScenesDataset(LidarDataset):
         return f"nuScenes {self._folder.resolve()} {self.split} {self.sweeps}", self._tables + scans
 
     def _file_checks(self, frame: str) -> Iterator[Callable[[], object]]:
-        return (partial(check_sweep, path) for path in self._own_files(frame))
+        return (partial(count_points, path, NUSCENES_COLUMNS) for path in self._own_files(frame))

@@ -10,22 +10,10 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from mmsparse.io.cloud import (
-    AXES,
-    COLOURS,
-    LABEL_FIELDS,
-    MAX_COLUMNS,
-    MAX_FILE_BYTES,
-    Columns,
-    blaming,
-    check_claim,
-    check_file,
-    check_labels_fit,
-    field_names,
-    plain_name,
-    unnamed_fields,
-    whole_range,
-)
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import AXES, COLOURS, LABEL_FIELDS, field_names, plain_name, unnamed_fields
+from mmsparse.io.limits import MAX_COLUMNS, MAX_FILE_BYTES, blaming, check_claim, check_file
+from mmsparse.io.whole_numbers import check_labels_fit, whole_range
 
 POINT_KEYS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices")
 COLOUR_KEYS = ("rgb", "color", "colors", "colour", "colours")

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsparse.io.cloud import AXES, check_file
+from mmsparse.io.fields import AXES
+from mmsparse.io.limits import check_file
 from mmsparse.io.text import MAX_TEXT_BYTES
 from mmsparse.utils.files import StrPath
 

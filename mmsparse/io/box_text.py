@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io import table as text
+from mmsparse.io import text
 from mmsparse.io.box_json import BoxRow, labelcloud_settings
-from mmsparse.io.cloud import plain_name
+from mmsparse.io.fields import plain_name
 from mmsparse.io.kitti import LABEL_FIELDS as KITTI_FIELDS
 from mmsparse.io.kitti import kitti_spelling, read_calibration
-from mmsparse.io.text import MAX_TEXT_BYTES
 
 # KITTI's camera frame has x right, y down and z forward. This camera sits on the LiDAR.
 NOMINAL_CAMERA = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
@@ -35,7 +34,7 @@ _Line = tuple[int, list[str]]  # its number and its cells
 
 
 def read(path: Path) -> list[BoxRow]:
-    lines = text.read_lines(path, MAX_TEXT_BYTES)
+    lines = text.read_lines(path, text.MAX_TEXT_BYTES)
     filled = text.filled_rows(lines)
     rows = [(row + 1, _cells(lines[row], text.find_separator(lines[row]))) for row in filled]
     rows = [row for row in rows if row[1]]
@@ -87,10 +86,7 @@ def dumps(rows: Sequence[BoxRow]) -> str:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    cells = text.split(line, separator)
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    return text.trimmed(text.split(line, separator))
 
 
 def _is_title(cells: list[str]) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 
 from mmsparse.io import box_json, box_text
 from mmsparse.io.box_json import BoxRow
-from mmsparse.io.cloud import MAX_COORDINATE
-from mmsparse.io.table import composed
+from mmsparse.io.limits import MAX_COORDINATE
+from mmsparse.io.text import composed
 from mmsparse.utils.files import StrPath, atomic_write
 
 BOX_SUFFIXES = (".json", ".txt", ".csv", ".tsv")

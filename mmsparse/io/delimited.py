@@ -6,17 +6,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io import table as text
-from mmsparse.io.cloud import (
-    AXES,
-    MAX_COLUMNS,
-    Columns,
-    field_names,
-    is_whole,
-    plain_name,
-    unnamed_fields,
-)
+from mmsparse.io import text
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import AXES, field_names, plain_name, unnamed_fields
+from mmsparse.io.limits import MAX_COLUMNS
 from mmsparse.io.table import Table
+from mmsparse.io.whole_numbers import is_whole
 
 MAX_TITLE_LINES = 200
 
@@ -61,7 +56,7 @@ def _parse(path: Path) -> tuple[Table, int | None, Columns]:
         where = f"{path}, line {filled[-1] + 1}" if filled else path
         raise ValueError(f"{where}: empty, or not a cloud: expected rows of x, y and z")
 
-    width = len(names or _trimmed(table.cells(rows[0])))
+    width = len(names or text.trimmed(table.cells(rows[0])))
     columns = table.parse(width, words=True)
     if names:
         for name, values in zip(names, columns, strict=True):
@@ -80,15 +75,9 @@ def _narrowed(name: str, values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64) if whole else values
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
 def _first_point(lines: list[str], filled: list[int]) -> int | None:
     """Where in `filled` the titles end. A damaged first point is not taken for a title."""
-    rows = [_trimmed(text.split(lines[row], text.find_separator(lines[row]))) for row in filled]
+    rows = [text.trimmed(text.split(lines[row], text.find_separator(lines[row]))) for row in filled]
     for index, cells in enumerate(rows):
         numbers = sum(map(text.is_numeric, cells))
         garbled = sum(bool(_FRACTION.match(cell)) for cell in cells[:3])
@@ -123,7 +112,7 @@ def _without_counts(path: Path, lines: list[str], filled: list[int], rows: list[
 def _header_cells(line: str, separator: str) -> tuple[list[str], str]:
     """The column names in a line and what separates them, if x, y and z are among them."""
     for candidate in (separator, *text.SEPARATORS):
-        cells = _trimmed(text.split(line.lstrip("\ufeff# /%"), candidate))
+        cells = text.trimmed(text.split(line.lstrip("\ufeff# /%"), candidate))
         if candidate == " ":  # a unit belongs to the name before it
             cells = [cell for cell in cells if cell[:1] not in ("(", "[")]
         if set(AXES) <= set(field_names(cells[:MAX_COLUMNS])):
@@ -137,7 +126,7 @@ def _find_header(table: Table) -> tuple[int | None, list[str]]:
     above = [row for row in range(end) if table.lines[row].strip()][-MAX_TITLE_LINES:]
     for row in reversed(above):
         cells = _header_cells(table.lines[row], table.separator)[0]
-        if cells and (not first or len(_trimmed(first[:])) <= len(cells) <= len(first)):
+        if cells and (not first or len(text.trimmed(first[:])) <= len(cells) <= len(first)):
             if any(list(map(plain_name, cells)).count(axis) > 1 for axis in AXES):
                 raise ValueError(f"{table.path}, line {row + 1}: names a coordinate twice")
             return row, field_names(cells)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io.text import is_number, parse_numbers, read_rows
+from mmsparse.io.kitti_rows import is_number, parse_numbers, read_rows
+from mmsparse.io.limits import check_file
 from mmsparse.utils.files import StrPath, atomic_write
 
 KITTI_TYPES = (
@@ -182,6 +183,7 @@ def _are_ids(fields: list[str]) -> bool:
 
 def read_image_size(path: Path) -> tuple[int, int]:
     """Width and height from the header of a PNG file."""
+    check_file(path)
     with open(path, "rb") as file:
         header = file.read(24)
     if len(header) < 24 or not header.startswith(b"\x89PNG\r\n\x1a\n"):

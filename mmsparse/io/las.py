@@ -7,16 +7,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mmsparse.io.cloud import (
-    AXES,
-    Columns,
-    blaming,
-    check_claim,
-    check_file,
-    check_labels_fit,
-    field_names,
-    whole_range,
-)
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import AXES, field_names
+from mmsparse.io.limits import blaming, check_claim, check_file
+from mmsparse.io.whole_numbers import check_labels_fit, whole_range
 
 CHUNK_BYTES = 32 << 20  # memory follows the points that are there, not the header's count
 

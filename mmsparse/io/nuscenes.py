@@ -1,7 +1,6 @@
-"""The LiDAR scans of nuScenes, and what its JSON tables say of them."""
+"""What the JSON tables of nuScenes say of its LiDAR scans and boxes."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmsparse.io.nuscenes_names import CATEGORIES
-from mmsparse.io.scans import MAX_MAGNITUDE, MAX_POINTS
 
 TABLES = (
     *("sensor", "calibrated_sensor", "sample_data", "ego_pose"),
@@ -18,7 +16,6 @@ TABLES = (
 )
 MAX_TABLE_BYTES = 8 << 30  # the largest real one has 1.3 GB
 _MAX_NUMBER = 1e18  # timestamps have 1e15; float32 boxes must stay finite
-_POINT_BYTES = 20
 _LONGEST_GAP = 1.5  # seconds between annotations that still give a velocity
 
 Record = dict[str, Any]
@@ -38,26 +35,6 @@ class NuScenesIndex(NamedTuple):
     boxes: np.ndarray  # (A, 7) in their key frames; those that no sensor saw are left out
     velocities: np.ndarray  # (A, 2), with NaN unknown
     labels: np.ndarray  # (A,) into `nuscenes_names.CLASSES`, or -1
-
-
-def check_sweep(path: Path) -> None:
-    size = os.path.getsize(path)
-    if size == 0 or size % _POINT_BYTES or size // _POINT_BYTES > MAX_POINTS:
-        raise ValueError(
-            f"{path}: truncated, or not a nuScenes scan: it has {size} bytes, and a scan is 1 to "
-            f"{MAX_POINTS:,} points of {_POINT_BYTES} bytes"
-        )
-
-
-def read_sweep(path: Path) -> np.ndarray:
-    """(P, 5) float32 x, y, z, intensity and ring, without points that are not finite."""
-    check_sweep(path)
-    points = np.fromfile(path, "<f4").reshape(-1, 5)
-    if not np.abs(points).max() < MAX_MAGNITUDE:  # also for NaN
-        points = points[np.isfinite(points).all(1)]
-        if not len(points) or np.abs(points).max() >= MAX_MAGNITUDE:
-            raise ValueError(f"{path}: damaged, or not float32 x, y, z, intensity, ring")
-    return points
 
 
 class _Table(dict[str, Any]):

@@ -7,17 +7,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io.cloud import (
-    COLOURS,
-    MAX_COLUMNS,
-    Columns,
-    blaming,
-    check_labels_fit,
-    is_whole,
-    whole_range,
-)
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import COLOURS
+from mmsparse.io.limits import MAX_COLUMNS, blaming
 from mmsparse.io.records import PADDING, Header, Records
-from mmsparse.io.table import Table, encode
+from mmsparse.io.table import Table
+from mmsparse.io.text import encode
+from mmsparse.io.whole_numbers import check_labels_fit, is_whole, whole_range
 
 _ENCODINGS = ("ascii", "binary", "binary_compressed")
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f2", "f4", "f8"}

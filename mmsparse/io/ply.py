@@ -7,9 +7,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io.cloud import Columns, check_labels_fit, whole_range
+from mmsparse.io.cloud import Columns
 from mmsparse.io.records import Header, Records
-from mmsparse.io.table import Table, encode
+from mmsparse.io.table import Table
+from mmsparse.io.text import encode
+from mmsparse.io.whole_numbers import check_labels_fit, whole_range
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}

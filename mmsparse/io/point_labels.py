@@ -5,16 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io import table as text
+from mmsparse.io import text
 from mmsparse.io.arrays import read_array
-from mmsparse.io.cloud import (
-    LABEL_FIELDS,
-    PointCloud,
-    check_claim,
-    check_file,
-    is_whole,
-    plain_name,
-)
+from mmsparse.io.cloud import PointCloud
+from mmsparse.io.fields import LABEL_FIELDS, plain_name
+from mmsparse.io.limits import check_claim, check_file
+from mmsparse.io.whole_numbers import is_whole
 from mmsparse.utils.files import StrPath
 
 POINT_LABEL_SUFFIXES = (".label", ".bin", ".npy", ".labels", ".seg", ".txt", ".csv")

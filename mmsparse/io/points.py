@@ -10,16 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mmsparse.io import arrays, delimited, las, pcd, ply, raw
-from mmsparse.io.cloud import (
-    AXES,
-    LABEL_FIELDS,
-    Columns,
-    PointCloud,
-    check_labels_fit,
-    is_whole,
-    make_cloud,
-    plain_name,
-)
+from mmsparse.io.cloud import Columns, PointCloud, make_cloud
+from mmsparse.io.fields import AXES, LABEL_FIELDS, plain_name
+from mmsparse.io.whole_numbers import check_labels_fit, is_whole
 from mmsparse.utils.files import StrPath, atomic_write
 
 _TEXT = (".txt", ".csv", ".tsv", ".xyz", ".asc", ".pts")

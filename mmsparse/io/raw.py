@@ -4,8 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io.cloud import AXES, Columns, check_claim, check_file, is_whole
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import AXES
+from mmsparse.io.limits import check_claim, check_file
 from mmsparse.io.scans import MAX_MAGNITUDE
+from mmsparse.io.whole_numbers import is_whole
 
 _SAMPLE = 4 * 3 * 5 * 7 * 50  # values; every width that is tried divides it
 

@@ -7,17 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io.cloud import (
-    AXES,
-    MAX_COLUMNS,
-    Columns,
-    check_claim,
-    check_file,
-    field_names,
-    is_whole,
-    whole_range,
-)
-from mmsparse.io.table import Table, filled_rows, read_lines
+from mmsparse.io.cloud import Columns
+from mmsparse.io.fields import AXES, field_names
+from mmsparse.io.limits import MAX_COLUMNS, check_claim, check_file
+from mmsparse.io.table import Table
+from mmsparse.io.text import filled_rows, read_lines
+from mmsparse.io.whole_numbers import is_whole, whole_range
 
 MAX_HEADER_BYTES = 1 << 20
 PADDING = "_"

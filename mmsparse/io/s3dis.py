@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmsparse.io import table
-from mmsparse.io.cloud import AXES, COLOURS, PointCloud, make_cloud
+from mmsparse.io import text
+from mmsparse.io.cloud import PointCloud, make_cloud
+from mmsparse.io.fields import AXES, COLOURS
 from mmsparse.io.points import read_points
+from mmsparse.io.table import Table
 
 CLASSES = (
     *("ceiling", "floor", "wall", "beam", "column", "window", "door"),
@@ -68,11 +70,11 @@ def _read_object(path: Path) -> PointCloud:
         return read_points(path)
     except ValueError:
         # One line of the release has a control character where a space belongs.
-        lines = table.read_lines(path)
+        lines = text.read_lines(path)
         mended = [_CONTROL.sub(" ", line) for line in lines]
         if mended == lines:
             raise
-    columns = table.Table(path, mended, table.filled_rows(mended)).parse(6)
+    columns = Table(path, mended, text.filled_rows(mended)).parse(6)
     return make_cloud(path, dict(zip((*AXES, *COLOURS), columns, strict=True)))
 
 

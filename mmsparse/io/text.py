@@ -1,64 +1,117 @@
-"""Splitting small text files into fields, however they were saved."""
+"""Lines of text and their cells, whatever separates them."""
 
-import os
+import csv
+import io
 import re
-from collections.abc import Iterator, Sequence
-from math import isfinite
+import unicodedata
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from mmsparse.io.limits import check_file
 from mmsparse.utils.files import StrPath
 
 MAX_TEXT_BYTES = 16 << 20
-
-_DECIMAL_COMMA = re.compile(r"[^,]*|[-+]?\d+,\d+([eE][-+]?\d+)?")
-_COMMENT = re.compile(r"(^|[ \t])#.*", re.MULTILINE)
-_EMPTY_CELL = re.compile(r"(?<=[^\s,;][,;]) *(?=[,;] *[^\s,;])")
-_PLAIN = str.maketrans(";|\"'\N{MINUS SIGN}", "    -")
+MAX_TEXT_CLOUD_BYTES = 2 << 30
+SEPARATORS = (";", "|", "\t", ",", " ")  # " " is any run of white space
+_NUMBER = re.compile(
+    r"[-+\N{MINUS SIGN}]?((\d+([.,]\d+|\.)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)",
+    re.IGNORECASE | re.ASCII,
+)
+# Separators alone, or a comment. A spreadsheet's #N/A or #DIV/0! is not one.
+_UNFILLED = re.compile(r'[\s,;|"\x1a\ufeff]*(\Z|//|#(?!N/A|[A-Z/0]+[!?]))')
+_WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
 
 
 def read_text(path: StrPath) -> str:
-    if os.path.getsize(path) > MAX_TEXT_BYTES:
-        raise ValueError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for text")
+    """A small file as one string, in which a byte that is not UTF-8 is replaced."""
+    check_file(Path(path), MAX_TEXT_BYTES)
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
-        raise ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
+        raise _not_text(path)
     return text
 
 
-def read_rows(path: StrPath) -> Iterator[tuple[int, list[str]]]:
-    """Yields (line number, fields) for each line that holds more than a `#` comment."""
-    text = read_text(path)
-    if "#" in text:
-        text = _COMMENT.sub("", text)
-    if "," in text or ";" in text:
-        text = _EMPTY_CELL.sub("(empty)", text)  # or the columns after it would shift
-    for number, line in enumerate(text.translate(_PLAIN).split("\n"), 1):
-        if fields := _split(line):
-            yield number, fields
+def _not_text(path: StrPath) -> ValueError:
+    return ValueError(f"{path}: not UTF-8 text; it is damaged, or was saved as UTF-16")
 
 
-def _split(line: str) -> list[str]:
-    fields = line.split()
-    if "," not in line:
-        return fields
-    if len(fields) > 2 and all(map(_DECIMAL_COMMA.fullmatch, fields)):
-        return line.replace(",", ".").split()
-    return line.replace(",", " ").split()
+def read_lines(path: Path, limit: int = MAX_TEXT_CLOUD_BYTES, start: int = 0) -> list[str]:
+    """The lines from byte `start` on, with their ends. `encode` gives the same bytes back."""
+    check_file(path, limit)
+    with open(path, "rb") as raw, io.TextIOWrapper(raw, "utf-8", "surrogateescape", "") as file:
+        raw.seek(start)
+        lines = file.readlines()
+    if any("\0" in line for line in lines[:4]):
+        raise _not_text(path)
+    return lines
 
 
-def is_number(field: str) -> bool:
-    try:
-        return isfinite(float(field))
-    except ValueError:
-        return False
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
-def parse_numbers(fields: Sequence[str], path: StrPath, line: int) -> list[float]:
-    try:
-        numbers = list(map(float, fields))
-        if all(map(isfinite, numbers)):
-            return numbers
-    except ValueError:
-        pass
-    culprit = next(field for field in fields if not is_number(field))
-    raise ValueError(f"{path}, line {line}: {culprit[:40]!r} is not a finite number")
+def filled_rows(lines: Sequence[str]) -> list[int]:
+    """The indices of the lines that hold more than separators or a comment."""
+    return [row for row, line in enumerate(lines) if not _UNFILLED.match(line)]
+
+
+def line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
+
+
+def split(line: str, separator: str) -> list[str]:
+    line = line.rstrip("\r\n").lstrip("\N{BYTE ORDER MARK}").partition(" # ")[0]
+    if separator == " ":
+        line = line.strip().rstrip(",;")
+        if line[:1] == line[-1:] == '"' and line.count('"') == 2:  # one column of a spreadsheet
+            line = line[1:-1]
+        if '"' not in line:
+            return line.split()
+        return [word or quoted.replace('""', '"') for quoted, word in _WORD.findall(line)]
+    cells = line.split(separator)
+    if '"' in line and len(line) < csv.field_size_limit() and "\0" not in line:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def join(cells: Sequence[str], separator: str) -> str:
+    def quoted(cell: str) -> str:
+        plain = cell.split() == [cell] if separator == " " else separator not in cell
+        return cell if plain and '"' not in cell else '"' + cell.replace('"', '""') + '"'
+
+    return separator.join(map(quoted, cells))
+
+
+def composed(name: str) -> str:
+    """An accent may be saved with its letter or after it. Both spell one name."""
+    return unicodedata.normalize("NFC", name)
+
+
+def is_numeric(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def to_float(cell: str) -> float:
+    return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+
+def find_separator(line: str) -> str:
+    """The separator that finds most numbers in a line."""
+    present = [separator for separator in SEPARATORS if separator in line] or [" "]
+    return max(present, key=lambda separator: sum(map(is_numeric, split(line, separator))))
+
+
+def check_decimal_marks(path: Path, cells: Collection[tuple[int, str]]) -> None:
+    """Beside 1.5, the comma of 1,234 may group thousands. `cells` are (line number, number)."""
+    comma = next(((line, cell) for line, cell in cells if "," in cell), None)
+    if comma and any("." in cell for _, cell in cells):
+        raise ValueError(
+            f"{path}, line {comma[0]}: {comma[1][:40]!r} has a comma, and other numbers have a "
+            "decimal point; save the file without thousands separators"
+        )
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

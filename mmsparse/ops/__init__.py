@@ -1,6 +1,7 @@
 """Functions on plain tensors, each with a CPU kernel, a CUDA kernel and a twin in `reference`."""
 
-from . import assertion, coord_faults  # noqa: F401  (exported files hold their operators)
+# Exported files may hold the operators of the first three.
+from . import assertion, attention_steps, coord_faults  # noqa: F401
 from .assign_score_withk import assign_score_withk
 from .attention import pair_attention
 from .boxes import (

@@ -1,20 +1,14 @@
-"""Writing files safely, and the folder for derived ones."""
+"""Writing files safely, and listing them."""
 
-import functools
-import hashlib
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 StrPath = str | os.PathLike[str]
-
-ABANDONED_AFTER = 3600  # seconds without a write, after which a partial cache file has no writer
 
 
 @contextmanager
@@ -65,36 +59,6 @@ def remove_partial_files(folder: Path, pattern: str, idle: float = 0) -> None:
         with suppress(OSError):
             if not idle or time.time() - partial.stat().st_mtime > idle:
                 partial.unlink()
-
-
-@contextmanager
-def write_cache(path: Path) -> Iterator[BinaryIO]:
-    """`atomic_write`, after clearing away the halves of caches that killed runs left."""
-    _sweep_once(path.parent)
-    with atomic_write(path) as file:
-        yield file
-
-
-@functools.cache
-def _sweep_once(folder: Path) -> None:
-    remove_partial_files(folder, "*.npz", ABANDONED_AFTER)
-
-
-def cache_dir() -> Path:
-    """`$MMSPARSE_CACHE`, or else the user's cache folder. It may not exist yet."""
-    chosen = os.environ.get("MMSPARSE_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("mmsparse")
-
-
-def fingerprint(paths: Iterable[StrPath]) -> str:
-    """A digest that changes when any of the files is renamed, resized or written to."""
-    digest = hashlib.sha256()
-    for path in paths:
-        stat = os.stat(path)
-        # ctime as well: `cp -p` and `tar` put an old mtime on new contents.
-        state = (os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        digest.update(repr(state).encode())
-    return digest.hexdigest()
 
 
 def list_stems(folder: Path, suffix: str) -> set[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
@@ -16,14 +15,13 @@ from matplotlib.patches import Patch
 from mmsparse.utils.boxes import footprint_corners
 from mmsparse.utils.checks import check_point_range
 from mmsparse.utils.files import StrPath, atomic_write
-from mmsparse.visualization.scene import Scene
+from mmsparse.visualization.scene import Scene, class_colour
 
 FORMATS = ("png", "jpg", "jpeg", "svg", "pdf")
 MAX_DRAWN_POINTS = 500_000
 MAX_LEGEND_ROWS, MAX_SCORES = 32, 100  # of a kind; more would hide the picture
 BACKGROUND, INK, FAINT = "#0d1117", "#e6edf3", "#7d8590"
 TRUE_FILL, TRUE_EDGE = "#ffffff2e", "#ffffffb0"
-CLASS_COLOURS = ["#ffb000", "#ff5c8a", "#4ade80", "#c084fc", *colormaps["Set3"](range(12))]
 HEIGHT_COLOURS = LinearSegmentedColormap.from_list("height", ["#2f4f7f", "#3fa9d9", "#d6f6ff"])
 SIDE = 8.0  # inches, of the longer side of the plot
 MARGINS = (0.6, 1.0)  # inches beside it and above and below it
@@ -68,7 +66,7 @@ def save_bev(
         _draw_boxes(axes, truths, TRUE_FILL, TRUE_EDGE, 0.6)
         legend.append(Patch(facecolor=TRUE_FILL, edgecolor=TRUE_EDGE, label="true box"))
     for label in np.unique(labels):
-        colour, rows = CLASS_COLOURS[label % len(CLASS_COLOURS)], np.flatnonzero(labels == label)
+        colour, rows = class_colour(label), np.flatnonzero(labels == label)
         _draw_boxes(axes, boxes[rows], "none", colour, 1.2)
         name = f"class {label}" if classes is None else classes[label]
         legend.append(Patch(facecolor="none", edgecolor=colour, label=f"detected {name}"))

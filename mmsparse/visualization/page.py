@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsparse.io.cloud import COLOURS
+from mmsparse.io.fields import COLOURS
 from mmsparse.utils.files import StrPath, atomic_write
 from mmsparse.visualization.scene import Scene
 

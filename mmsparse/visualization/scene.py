@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmsparse.io import Boxes, PointCloud
-from mmsparse.io.cloud import is_whole
+from mmsparse.io.whole_numbers import is_whole
 
 MAX_CLASSES = 4096
 UNLABELLED, DRAWN_BOX = "#5b6470", "#ffffff"

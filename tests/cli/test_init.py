@@ -5,11 +5,11 @@ import pytest
 from own_folders import FAR, box_lines, detection_folder, save, save_csv, tile, yard
 
 from mmsparse.__main__ import main
-from mmsparse.autoconfig.class_names import read_class_list
 from mmsparse.autoconfig.segmentation import voxel_size
 from mmsparse.engine import load_config
 from mmsparse.engine.schema import build_section
 from mmsparse.io import Boxes, write_boxes
+from mmsparse.io.class_lists import read_class_list
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from processes import run_python
 from project_files import ROOT
 from toy_configs import DEMO, DETECTOR, MINKUNET, SECOND
 
-from mmsparse.engine import cli, load_checkpoint
+from mmsparse.__main__ import main
+from mmsparse.engine import load_checkpoint
 from mmsparse.engine.work_dir import WorkDir
 
 TOY = ["--cfg-options", *(f"{key}={value!r}" for key, value in DETECTOR.items())]
@@ -57,31 +58,31 @@ def test_terminating_the_whole_job_saves_first(tmp_path):
 def test_max_steps_and_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = tmp_path / "work_dirs" / DEMO.stem
-    assert cli.run_train([str(DEMO), "--max-steps", "2", *TOY]) == 0
+    assert main(["train", str(DEMO), "--max-steps", "2", *TOY]) == 0
     assert load_checkpoint(folder / "latest.pth")["step"] == 2
-    assert cli.run_train([str(folder / "config.py"), "--resume", "--max-steps", "5"]) == 0
+    assert main(["train", str(folder / "config.py"), "--resume", "--max-steps", "5"]) == 0
     assert load_checkpoint(folder / "latest.pth")["step"] == 5
 
 
 @pytest.mark.parametrize(
     ("command", "arguments", "message"),
     [
-        (cli.run_train, ["absent.py"], "absent.py: no such config file"),
-        (cli.run_train, [SECOND, "--data-root", "nowhere"], "nowhere: no such folder"),
-        (cli.run_train, [DEMO, "--data-root", "."], "nothing in the config uses data_root"),
-        (cli.run_train, [DEMO, "--max-steps", "0"], "max_steps must be"),
-        (cli.run_train, [DEMO, "--work-dir", DEMO], "is a file"),
-        (cli.run_train, [DEMO, "--cfg-options", "device=cuda:99"], "this machine has cpu"),
-        (cli.run_train, [DEMO, "--cfg-options", "optimizer.clip_norm=-1"], "optimizer: clip_norm"),
-        (cli.run_train, [DEMO, "--cfg-options", "model.neck=None"], "model: neck"),
-        (cli.run_test, [DEMO], "name the checkpoint after it"),
-        (cli.run_test, [DEMO, "absent.pth"], "absent.pth: no such checkpoint file"),
-        (cli.run_test, ["absent.pth", DEMO], "absent.pth: no such config file"),
+        ("train", ["absent.py"], "absent.py: no such config file"),
+        ("train", [SECOND, "--data-root", "nowhere"], "nowhere: no such folder"),
+        ("train", [DEMO, "--data-root", "."], "nothing in the config uses data_root"),
+        ("train", [DEMO, "--max-steps", "0"], "max_steps must be"),
+        ("train", [DEMO, "--work-dir", DEMO], "is a file"),
+        ("train", [DEMO, "--cfg-options", "device=cuda:99"], "this machine has cpu"),
+        ("train", [DEMO, "--cfg-options", "optimizer.clip_norm=-1"], "optimizer: clip_norm"),
+        ("train", [DEMO, "--cfg-options", "model.neck=None"], "model: neck"),
+        ("test", [DEMO], "name the checkpoint after it"),
+        ("test", [DEMO, "absent.pth"], "absent.pth: no such checkpoint file"),
+        ("test", ["absent.pth", DEMO], "absent.pth: no such config file"),
     ],
 )
 def test_a_users_mistake_is_one_line(tmp_path, monkeypatch, capfd, command, arguments, message):
     monkeypatch.chdir(tmp_path)
-    assert command([str(argument) for argument in arguments]) == 1
+    assert main([command, *map(str, arguments)]) == 1
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
 
@@ -101,7 +102,7 @@ def test_a_users_mistake_is_one_line(tmp_path, monkeypatch, capfd, command, argu
 def test_the_stock_configs_train_on_real_scans(shared, tmp_path, config, data, options):
     arguments = [config, "--data-root", shared(f"data/{data}"), "--work-dir", tmp_path]
     arguments += ["--max-steps", 2, "--cfg-options", "batch_size=2", "workers=0", *options]
-    assert cli.run_train([str(argument) for argument in arguments]) == 0
+    assert main(["train", *map(str, arguments)]) == 0
     trained, scored = map(json.loads, (tmp_path / "scalars.jsonl").read_text().splitlines())
     assert 0 < trained["train"]["loss"] < 100
     assert {"Car/3d_AP40_moderate", "mIoU"} & set(scored["val"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import re
 import struct
@@ -17,6 +18,8 @@ from mutations import ROUNDS, attempt, mutated
 from processes import cap_own_memory, run_python
 
 import mmsparse.io
+from mmsparse.datasets.folder.layout import find_layout
+from mmsparse.io import kitti
 
 
 def run_capped(function, folder):
@@ -112,3 +115,20 @@ if __name__ == "__main__":
 
     cap_own_memory()
     globals()[sys.argv[1]](Path(sys.argv[2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("a.pcd", mmsparse.io.read_points),
+        ("a.json", mmsparse.io.read_boxes),
+        ("a.label", mmsparse.io.read_point_labels),
+        ("a.txt", kitti.read_calibration),
+        ("a.png", kitti.read_image_size),
+        ("a.txt", lambda path: find_layout(path.parent)),
+    ],
+)
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path, name, read):
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name}: not a file"):
+        read(tmp_path / name)

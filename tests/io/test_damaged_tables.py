@@ -11,10 +11,10 @@ from mutations import ROUNDS, attempt, mutated
 from nuscenes_files import write_nuscenes
 from toy_configs import detector
 
-from mmsparse.autoconfig.class_names import read_class_list
 from mmsparse.engine import load_config
 from mmsparse.engine.overrides import parse_overrides
 from mmsparse.io import kitti, nuscenes, s3dis
+from mmsparse.io.class_lists import read_class_list
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -75,7 +75,7 @@ def test_results_need_scores(tmp_path):
 def test_a_huge_text_file_is_refused(tmp_path):
     with open(tmp_path / "a.txt", "wb") as file:
         file.truncate(MAX_TEXT_BYTES + 1)
-    with pytest.raises(ValueError, match="limit of 16 MiB"):
+    with pytest.raises(ValueError, match="limit is 16 MiB"):
         read_objects(tmp_path / "a.txt")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.arguments import floats, integers
-from ...ops.attention import pair_dot, pair_sum
+from ...ops.attention_steps import pair_dot, pair_sum
 from ...ops.pairs import PairList
 
 

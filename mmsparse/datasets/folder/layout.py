@@ -10,6 +10,7 @@ from pathlib import Path
 from mmsparse.io import POINT_SUFFIXES
 from mmsparse.io.box_json import LABELCLOUD_CLASSES
 from mmsparse.io.kitti import read_split
+from mmsparse.io.limits import check_file
 from mmsparse.utils.files import StrPath
 
 PREDICTIONS_RECORD = ".mmsparse-predictions.json"  # marks a folder that `predict` wrote to
@@ -210,6 +211,7 @@ def _may_be_cloud(root: Path, path: Path) -> bool:
 
 def _first_rows(path: Path) -> list[tuple[int, int]]:
     """How many numbers and how many words each of a text's first rows has."""
+    check_file(path)  # opening a pipe would wait for ever
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         lines = file.read(4096).splitlines()
     rows = [re.findall(r"[^\s,;|\"']+", line.partition("#")[0]) for line in lines]

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmsparse.datasets.cache import cache_dir, fingerprint, read_cache, write_cache
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import Piece, Reader
-from mmsparse.utils.files import cache_dir, fingerprint, write_cache
 
 FORMAT_VERSION = 1
-_DAMAGE = Exception  # zipfile and numpy report it in many ways, and the cure is the same
 
 
 class Census(NamedTuple):
@@ -51,7 +50,7 @@ class PieceStore:
             return Piece(*(array.copy() for array in self._held[index]))
         if self._state is None:
             return self.reader.pieces(self.frame)[index]
-        with contextlib.suppress(_DAMAGE), open(self._path, "rb") as file:
+        with contextlib.suppress(Exception), open(self._path, "rb") as file:  # as in `read_cache`
             start, end = self._offsets[index : index + 2].tolist()
             file.seek(start)
             stored = np.load(io.BytesIO(file.read(end - start)), allow_pickle=False)
@@ -64,15 +63,11 @@ class PieceStore:
 
     def _stored_census(self) -> Census | None:
         state = fingerprint(self.files)
-        try:
-            with open(self._path, "rb") as file, np.load(file, allow_pickle=False) as stored:
-                if stored["format_version"] == FORMAT_VERSION and stored["state"] == state:
-                    census, self._state = Census(*(stored[key] for key in Census._fields)), state
-                    self._offsets = stored["offsets"]
-                    return census
-        except _DAMAGE:
-            pass
-        return None
+        stored = read_cache(self._path, FORMAT_VERSION, state, ("offsets", *Census._fields))
+        if stored is None:
+            return None
+        self._state, self._offsets = state, stored[0]
+        return Census(*stored[1:])
 
     def _build(self) -> tuple[Census, list[Piece]]:
         state = fingerprint(self.files)  # first, so that a change during the reading shows later

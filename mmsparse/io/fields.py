@@ -1,0 +1,66 @@
+"""Our names for the columns of a file."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmsparse.io.whole_numbers import is_whole
+
+AXES = ("x", "y", "z")
+COLOURS = ("red", "green", "blue")
+LABEL_FIELDS = ("label", "labels", "classification", "class", "semantic", "segment", "category")
+_ALIASES = {
+    "x": ("easting", "east", "lon", "longitude"),
+    "y": ("northing", "north", "lat", "latitude"),
+    "z": ("elevation", "altitude", "alt", "height"),
+    "intensity": ("reflectance", "reflectivity", "remission", "i"),
+    **{colour: (f"diffuse_{colour}",) for colour in COLOURS},
+}
+_DECORATION = re.compile(r"^[\s#/%]*(scalar_)?|[(\[][^()\[\]]*[)\]]$")
+
+
+def plain_name(name: str) -> str:
+    """In lower case, without a unit in brackets or CloudCompare's `//` and `scalar_`."""
+    return "_".join(_DECORATION.sub("", name.strip().lower()).split())
+
+
+def field_names(names: Sequence[str]) -> list[str]:
+    """Our names for a file's columns, all different."""
+    result = [plain_name(name) or f"column_{index}" for index, name in enumerate(names, 1)]
+    if {"r", "g", "b"} <= set(result) and not set(COLOURS) & set(result):
+        result = [dict(zip("rgb", COLOURS, strict=True)).get(name, name) for name in result]
+    for usual, others in _ALIASES.items():
+        other = next((other for other in others if other in result), None)
+        if other and usual not in result:
+            result[result.index(other)] = usual
+    seen = set()
+    for index, name in enumerate(result):
+        while name in seen:
+            name = result[index] = f"{name}_{index + 1}"
+        seen.add(name)
+    return result
+
+
+def unnamed_fields(columns: Sequence[np.ndarray], intensity_first: bool = False) -> list[str]:
+    """Names for columns that have none. The first three that hold numbers are x, y and z."""
+    numeric = [index for index, values in enumerate(columns) if values.dtype.kind in "iuf"]
+    extra = [columns[index] for index in numeric[3:]]
+    known: tuple[str, ...]
+    if _are_colours(extra[:3]) and not (intensity_first and len(extra) > 3):
+        known = COLOURS
+    elif _are_colours(extra[1:4]):
+        known = ("intensity", *COLOURS)
+    else:
+        known = () if _are_normals(extra[:3]) else ("intensity",)
+    names = dict(zip(numeric, (*AXES, *known), strict=False))
+    return [names.get(index, f"column_{index + 1}") for index in range(len(columns))]
+
+
+def _are_colours(columns: Sequence[np.ndarray]) -> bool:
+    samples = [values[np.isfinite(values)] for values in columns]
+    return len(columns) == 3 and all(((v >= 0) & (v < 256) & is_whole(v)).all() for v in samples)
+
+
+def _are_normals(columns: Sequence[np.ndarray]) -> bool:
+    return len(columns) == 3 and not any((np.abs(values) > 1.001).any() for values in columns)
