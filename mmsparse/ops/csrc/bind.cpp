@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "attention/attention.h"
+#include "bev_pool/bev_pool.h"
 #include "boxes/boxes.h"
 #include "common/call.h"
 #include "common/dlpack.h"
@@ -169,6 +170,7 @@ PYBIND11_MODULE(_ext, module) {
   module.def("select_kernels", &select_kernels);
   module.def("selected_kernels", &selected_kernels);
   bind_attention(module);
+  bind_bev_pool(module);
   bind_boxes(module);
   bind_conv(module);
   bind_coords(module);

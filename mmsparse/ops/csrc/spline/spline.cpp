@@ -288,19 +288,4 @@ void spline_prefilter(const Tensor& source, const Tensor& out, int axis, int ord
   if (job.lines) MMS_RUN_SIMD(call, prefilter_axis, job);
 }
 
-void bev_pool_depth_grad(const Tensor& features, const Tensor& grad, const Tensor& cells,
-                         const Tensor& out) {
-  Call call("bev_pool backward", features);
-  const int channels = call.channels(features), pixels = call.rows(features).capacity;
-  call.expect("grad", grad, features.dtype, {kAny, channels});
-  call.expect("cells", cells, DType::Int32, {pixels, kAny});
-  call.expect("out", out, accumulator_of(features.dtype), {pixels, cells.shape[1]});
-  if (!cells.numel()) return;
-  call.check(cells.numel() <= INT_MAX, "there may be at most ", INT_MAX, " frustum points");
-  const DepthGradJob job{
-      features.dtype,  pixels,        int(cells.shape[1]), channels, call.rows(grad).capacity,
-      cells.as<int>(), features.data, grad.data,           out.data};
-  MMS_RUN_SIMD(call, depth_grad, job);
-}
-
 }  // namespace mmsparse

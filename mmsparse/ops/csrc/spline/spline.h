@@ -1,4 +1,4 @@
-// B-spline sampling between points and grids, its prefilter, and the depth gradient of bev_pool.
+// B-spline sampling between points and grids, and its prefilter.
 #pragma once
 
 #include <vector>
@@ -85,21 +85,11 @@ struct PrefilterJob {
   }
 };
 
-// out[pixel, bin] is the dot product of features[pixel] and grad[cells[pixel, bin]].
-struct DepthGradJob {
-  DType dtype;
-  int pixels, bins, channels, cell_count;
-  const int* cells;
-  const void *features, *grad;
-  void* out;  // of the accumulator type
-};
-
 // clang-format off
 MMS_SIMD_LAUNCHERS(
     void sweep_spline(const Context&, const SplineJob& job);
     void clear_spline_sums(const Context&, void* sums, int64_t bytes);
-    void prefilter_axis(const Context&, const PrefilterJob& job);
-    void depth_grad(const Context&, const DepthGradJob& job);)
+    void prefilter_axis(const Context&, const PrefilterJob& job);)
 // clang-format on
 namespace cuda {
 void round_spline_sums(const Context&, const SplineJob& job);
@@ -113,14 +103,11 @@ int spline_sweep(const Tensor& grid, const Tensor& field, const Tensor& values,
                  bool sloped, bool absolute, bool repeatable);
 void spline_prefilter(const Tensor& source, const Tensor& out, int axis, int order, int bound,
                       bool transposed);
-void bev_pool_depth_grad(const Tensor& features, const Tensor& grad, const Tensor& cells,
-                         const Tensor& out);
 
 template <class Module>
 void bind_spline(Module& module) {
   module.def("spline_sweep", &spline_sweep);
   module.def("spline_prefilter", &spline_prefilter);
-  module.def("bev_pool_depth_grad", &bev_pool_depth_grad);
 }
 
 }  // namespace mmsparse

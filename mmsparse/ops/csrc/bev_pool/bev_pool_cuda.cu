@@ -1,5 +1,5 @@
+#include "bev_pool/bev_pool.h"
 #include "common/cuda.cuh"
-#include "spline/spline.h"
 
 namespace mmsparse::cuda {
 namespace {

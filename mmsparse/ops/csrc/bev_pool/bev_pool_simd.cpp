@@ -1,5 +1,5 @@
+#include "bev_pool/bev_pool.h"
 #include "common/simd.h"
-#include "spline/spline.h"
 
 namespace mmsparse::MMS_ISA {
 namespace {
