@@ -133,4 +133,32 @@ void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride
   MMS_RUN(call, write_sites, job, output);
 }
 
+void corner_table(const Tensor& points, const Tensor& sites, const Tensor& index, const Ints& step,
+                  const Tensor& rows, const Tensor& weights) {
+  Call call("corner_table", points);
+  const int64_t axes = step.size();
+  call.check(axes >= 1 && axes < kMaxColumns, "there must be 1 to ", kMaxColumns - 1, " axes, got ",
+             axes);
+  const DType dtype = accumulator_of(points.dtype);
+  call.expect("points", points, dtype, {kAny, 1 + axes});
+  call.expect("coords", sites, DType::Int32, {kAny, 1 + axes});
+  const SiteIndex site_index = read_index(call, index, sites.shape[0]);
+  call.expect("rows", rows, DType::Int32, {points.shape[0], int64_t(1) << axes});
+  call.expect("weights", weights, dtype, {points.shape[0], int64_t(1) << axes});
+  CornerJob job{points.data,
+                dtype == DType::Float64,
+                call.rows(points).capacity,
+                call.rows(sites).capacity,
+                {sites.as<int>(), int(1 + axes)},
+                site_index,
+                {},
+                rows.as<int>(),
+                weights.data};
+  for (int j = 0; j < axes; ++j) {
+    call.check(step[j] >= 1 && step[j] <= INT_MAX, "step must be a positive int32, got ", step[j]);
+    job.step[j + 1] = int(step[j]);
+  }
+  MMS_RUN(call, corner_table, job);
+}
+
 }  // namespace mmsparse

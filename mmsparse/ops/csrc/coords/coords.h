@@ -1,6 +1,8 @@
-// Indexing coordinates, finding a layer's output sites, and looking up neighbours.
+// Indexing coordinates, finding a layer's output sites, and looking up neighbours and corners.
 #pragma once
 
+#include <cmath>
+#include <type_traits>
 #include <vector>
 
 #include "common/context.h"
@@ -109,12 +111,52 @@ struct SitesOutput {
   }
 };
 
+// The sites around each point, and their weights for linear interpolation.
+struct CornerJob {
+  const void* points;  // (count, columns)
+  bool wide;
+  int count, site_count;
+  Coords sites;
+  SiteIndex index;
+  int step[kMaxColumns];
+  int* rows;      // (count, 2^axes), the last axis fastest
+  void* weights;  // the same, of the points' type
+
+  MMS_INLINE int axes() const { return sites.columns - 1; }
+
+  template <class T, int W>
+  MMS_INLINE void find(int64_t cell) const {
+    const T* point = static_cast<const T*>(points) + (cell >> axes()) * sites.columns;
+    Site<W> site = {};
+    double weight = 1;
+    bool exists = true;
+    MMS_UNROLL
+    for (int j = 0; j < W; ++j) {
+      if (j > axes()) break;
+      double corner = std::floor(point[0] + 0.5);
+      if (j) {
+        const double steps = double(point[j]) / step[j], below = std::floor(steps);
+        const bool upper = cell >> (axes() - j) & 1;
+        corner = (below + upper) * step[j];
+        weight *= upper ? steps - below : 1 - (steps - below);
+      }
+      exists &= corner >= -2147483648.0 && corner <= 2147483647.0;  // false for NaN
+      site.at[j] = exists ? int(corner) : 0;
+    }
+    rows[cell] = exists ? index.find(site, SiteIndex::probe_for(site), site_count,
+                                     [&](int id) { return sites.load<W>(id); })
+                        : -1;
+    static_cast<T*>(weights)[cell] = T(exists ? weight : 0);
+  }
+};
+
 // clang-format off
 MMS_LAUNCHERS(
     void build_index(const Context&, const IndexJob& job);
     void neighbor_table(const Context&, const LookupJob& job);
     void rank_sites(const Context&, const SitesJob& job, void* scan_workspace);
-    void write_sites(const Context&, const SitesJob& job, const SitesOutput& out);)
+    void write_sites(const Context&, const SitesJob& job, const SitesOutput& out);
+    void corner_table(const Context&, const CornerJob& job);)
 // clang-format on
 
 using Ints = std::vector<int64_t>;
@@ -131,6 +173,8 @@ void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets
                 const Tensor& index, const Tensor& ranking);
 void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride, bool divide,
                  const Tensor& ranking, const Tensor& out, const Tensor& first);
+void corner_table(const Tensor& points, const Tensor& sites, const Tensor& index, const Ints& step,
+                  const Tensor& rows, const Tensor& weights);
 
 template <class Module>
 void bind_coords(Module& module) {
@@ -138,6 +182,7 @@ void bind_coords(Module& module) {
   module.def("neighbor_table", &neighbor_table);
   module.def("rank_sites", &rank_sites);
   module.def("write_sites", &write_sites);
+  module.def("corner_table", &corner_table);
 }
 
 // Calls body(width) with the compile-time width that serves `columns`.

@@ -136,4 +136,14 @@ void write_sites(const Context& context, const SitesJob& job, const SitesOutput&
   });
 }
 
+void corner_table(const Context& context, const CornerJob& job) {
+  dispatch_columns(job.sites.columns, [&](auto width) {
+    constexpr int W = width();
+    parallel_for(context, int64_t(job.count) << job.axes(), 4096, [&](int64_t begin, int64_t end) {
+      for (int64_t cell = begin; cell < end; ++cell)
+        job.wide ? job.find<double, W>(cell) : job.find<float, W>(cell);
+    });
+  });
+}
+
 }  // namespace mmsparse::cpu

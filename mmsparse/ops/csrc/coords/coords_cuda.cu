@@ -108,6 +108,11 @@ __global__ void write_sites_kernel(const SitesJob job, const SitesOutput out) {
     out.write<W>(job, word * 32 + __ffs(bits) - 1, row++);
 }
 
+template <class T, int W>
+__global__ void corner_kernel(const CornerJob job) {
+  if (item_index() >> job.axes() < job.count) job.find<T, W>(item_index());
+}
+
 }  // namespace
 
 void build_index(const Context& context, const IndexJob& job) {
@@ -144,6 +149,14 @@ void rank_sites(const Context& context, const SitesJob& job, void* scan_workspac
 void write_sites(const Context& context, const SitesJob& job, const SitesOutput& out) {
   dispatch_columns(job.coords.columns, [&](auto width) {
     launch_items(context, write_sites_kernel<width()>, int64_t(job.words) * 4, job, out);
+  });
+}
+
+void corner_table(const Context& context, const CornerJob& job) {
+  dispatch_columns(job.sites.columns, [&](auto width) {
+    constexpr int W = decltype(width)::value;
+    launch_items(context, job.wide ? corner_kernel<double, W> : corner_kernel<float, W>,
+                 int64_t(job.count) << job.axes(), job);
   });
 }
 

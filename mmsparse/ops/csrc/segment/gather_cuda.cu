@@ -1,7 +1,5 @@
-// The kernels that work in row order: gathers, corner lookups, and the sort into segments.
+// Gathers go in row order, so they need no sort.
 #include "common/cuda.cuh"
-#include "common/primitives.h"
-#include "coords/coords.h"
 #include "segment/segment.h"
 
 namespace mmsparse::cuda {
@@ -86,33 +84,6 @@ void launch_gather(const Context& context, const GatherJob& job) {
   gather_kernel<T, V><<<grid, kBlock, 0, stream_of(context)>>>(job, lanes);
 }
 
-__global__ void keys_kernel(const Grouping job, uint32_t* keys, int* identity) {
-  const int member = item_index();
-  if (member < job.members) keys[member] = job.segment_of(member), identity[member] = member;
-}
-
-__global__ void starts_kernel(const Grouping job, const uint32_t* sorted_keys) {
-  const int segment = item_index();
-  if (segment > job.count + 1) return;
-  int low = 0;
-  for (int high = job.members; low < high;) {
-    const int middle = low + (high - low) / 2;
-    if (sorted_keys[middle] < uint32_t(segment))
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  job.starts[segment] = low;
-}
-
-template <class T, int W>
-__global__ void corner_kernel(const CornerJob job) {
-  if (item_index() >> job.axes() < job.count) job.find<T, W>(item_index());
-}
-
-// The keys, the sorted keys and the identity each take this many words of the workspace.
-int64_t padded_members(const Grouping& job) { return round_up(job.members, 64); }
-
 }  // namespace
 
 void gather_rows(const Context& context, const GatherJob& job) {
@@ -121,29 +92,6 @@ void gather_rows(const Context& context, const GatherJob& job) {
                  [&](auto zero, auto width) {
                    launch_gather<decltype(zero), decltype(width)::value>(context, job);
                  });
-}
-
-int64_t segment_workspace_bytes(const Grouping& job) {
-  return 12 * padded_members(job) + sort_workspace_bytes(job.members);
-}
-
-void group_segments(const Context& context, const Grouping& job, void* workspace) {
-  const int64_t words = padded_members(job);
-  uint32_t *keys = static_cast<uint32_t*>(workspace), *sorted_keys = keys + words;
-  int* identity = reinterpret_cast<int*>(sorted_keys + words);
-  launch_items(context, keys_kernel, job.members, job, keys, identity);
-  if (job.members)
-    sort_pairs(context, keys, identity, sorted_keys, job.order, job.members,
-               32 - __builtin_clz(job.count | 1), identity + words);
-  launch_items(context, starts_kernel, job.count + 2, job, sorted_keys);
-}
-
-void corner_table(const Context& context, const CornerJob& job) {
-  dispatch_columns(job.sites.columns, [&](auto width) {
-    constexpr int W = decltype(width)::value;
-    launch_items(context, job.wide ? corner_kernel<double, W> : corner_kernel<float, W>,
-                 int64_t(job.count) << job.axes(), job);
-  });
 }
 
 }  // namespace mmsparse::cuda

@@ -1,7 +1,6 @@
 #include "segment/segment.h"
 
 #include <algorithm>
-#include <climits>
 
 #include "common/call.h"
 
@@ -224,37 +223,6 @@ void weighted_scatter(const Tensor& ids, const Tensor& order, const Tensor& star
   job.fan = int(weights.shape[1]);
   job.result = segment_rows(call, job, "result", result);
   run(call, job, Sweep::WeightedSum);
-}
-
-void corner_table(const Tensor& points, const Tensor& sites, const Tensor& index,
-                  const std::vector<int64_t>& step, const Tensor& rows, const Tensor& weights) {
-  Call call("corner_table", points);
-  const int64_t axes = step.size();
-  call.check(axes >= 1 && axes < kMaxColumns, "there must be 1 to ", kMaxColumns - 1, " axes, got ",
-             axes);
-  const DType dtype = accumulator_of(points.dtype);
-  call.expect("points", points, dtype, {kAny, 1 + axes});
-  call.expect("coords", sites, DType::Int32, {kAny, 1 + axes});
-  call.expect("index", index, DType::Int64, {kAny});
-  const int64_t entries = index.shape[0] - 1;
-  call.check(entries > sites.shape[0] && entries <= int64_t(1) << 31 && !(entries & (entries - 1)),
-             "index does not fit these ", sites.shape[0], " sites");
-  call.expect("rows", rows, DType::Int32, {points.shape[0], int64_t(1) << axes});
-  call.expect("weights", weights, dtype, {points.shape[0], int64_t(1) << axes});
-  CornerJob job{points.data,
-                dtype == DType::Float64,
-                call.rows(points).capacity,
-                call.rows(sites).capacity,
-                {sites.as<int>(), int(1 + axes)},
-                {index.as<SiteIndex::Entry>(), uint32_t(entries - 1)},
-                {},
-                rows.as<int>(),
-                weights.data};
-  for (int j = 0; j < axes; ++j) {
-    call.check(step[j] >= 1 && step[j] <= INT_MAX, "step must be a positive int32, got ", step[j]);
-    job.step[j + 1] = int(step[j]);
-  }
-  MMS_RUN(call, corner_table, job);
 }
 
 }  // namespace mmsparse

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "common/affine.h"
 #include "common/context.h"
-#include "coords/site_index.h"
 
 namespace mmsparse {
 
@@ -68,49 +66,10 @@ struct GatherJob {
   int64_t pitch;  // between the rows of out
 };
 
-struct CornerJob {
-  const void* points;  // (count, columns)
-  bool wide;
-  int count, site_count;
-  Coords sites;
-  SiteIndex index;
-  int step[kMaxColumns];
-  int* rows;      // (count, 2^axes), the last axis fastest
-  void* weights;  // the same, of the points' type
-
-  MMS_INLINE int axes() const { return sites.columns - 1; }
-
-  template <class T, int W>
-  MMS_INLINE void find(int64_t cell) const {
-    const T* point = static_cast<const T*>(points) + (cell >> axes()) * sites.columns;
-    Site<W> site = {};
-    double weight = 1;
-    bool exists = true;
-    MMS_UNROLL
-    for (int j = 0; j < W; ++j) {
-      if (j > axes()) break;
-      double corner = std::floor(point[0] + 0.5);
-      if (j) {
-        const double steps = double(point[j]) / step[j], below = std::floor(steps);
-        const bool upper = cell >> (axes() - j) & 1;
-        corner = (below + upper) * step[j];
-        weight *= upper ? steps - below : 1 - (steps - below);
-      }
-      exists &= corner >= -2147483648.0 && corner <= 2147483647.0;  // false for NaN
-      site.at[j] = exists ? int(corner) : 0;
-    }
-    rows[cell] = exists ? index.find(site, SiteIndex::probe_for(site), site_count,
-                                     [&](int id) { return sites.load<W>(id); })
-                        : -1;
-    static_cast<T*>(weights)[cell] = T(exists ? weight : 0);
-  }
-};
-
 // clang-format off
 MMS_LAUNCHERS(
     int64_t segment_workspace_bytes(const Grouping& job);
-    void group_segments(const Context&, const Grouping& job, void* workspace);
-    void corner_table(const Context&, const CornerJob& job);)
+    void group_segments(const Context&, const Grouping& job, void* workspace);)
 MMS_SIMD_LAUNCHERS(
     void sweep_segments(const Context&, const SweepJob& job);
     void gather_rows(const Context&, const GatherJob& job);)
@@ -142,8 +101,6 @@ void weighted_gather(const Tensor& source, const Tensor& rows, const Tensor& wei
                      const Tensor& out);
 void weighted_scatter(const Tensor& ids, const Tensor& order, const Tensor& starts, const Tensor& x,
                       const Tensor& weights, const Tensor& result);
-void corner_table(const Tensor& points, const Tensor& sites, const Tensor& index,
-                  const std::vector<int64_t>& step, const Tensor& rows, const Tensor& weights);
 
 template <class Module>
 void bind_segment(Module& module) {
@@ -156,7 +113,6 @@ void bind_segment(Module& module) {
   module.def("instance_norm_backward", &instance_norm_backward);
   module.def("weighted_gather", &weighted_gather);
   module.def("weighted_scatter", &weighted_scatter);
-  module.def("corner_table", &corner_table);
 }
 
 }  // namespace mmsparse

@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/cpu.h"
-#include "coords/coords.h"
 #include "segment/segment.h"
 
 namespace mmsparse::cpu {
@@ -19,16 +17,6 @@ void group_segments(const Context&, const Grouping& shared_job, void* workspace)
   std::copy_n(job.starts, job.count + 1, next);
   for (int member = 0; member < job.members; ++member)
     job.order[next[job.segment_of(member)]++] = member;
-}
-
-void corner_table(const Context& context, const CornerJob& job) {
-  dispatch_columns(job.sites.columns, [&](auto width) {
-    constexpr int W = width();
-    parallel_for(context, int64_t(job.count) << job.axes(), 4096, [&](int64_t begin, int64_t end) {
-      for (int64_t cell = begin; cell < end; ++cell)
-        job.wide ? job.find<double, W>(cell) : job.find<float, W>(cell);
-    });
-  });
 }
 
 }  // namespace mmsparse::cpu
