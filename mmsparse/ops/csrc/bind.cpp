@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "attention/attention.h"
+#include "attention/stratified.h"
 #include "bev_pool/bev_pool.h"
 #include "boxes/boxes.h"
 #include "common/call.h"
@@ -182,6 +183,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_search(module);
   bind_segment(module);
   bind_spline(module);
+  bind_stratified(module);
   bind_voxels(module);
   bind_window(module);
 }

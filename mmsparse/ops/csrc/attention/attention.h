@@ -4,7 +4,6 @@
 #include <array>
 #include <tuple>
 
-#include "attention/stratified.h"
 #include "common/context.h"
 
 namespace mmsparse {
@@ -145,9 +144,6 @@ void bind_attention(Module& module) {
   module.def("pair_attention", &pair_attention);
   module.def("pair_attention_query_grad", &pair_attention_query_grad);
   module.def("pair_attention_key_grad", &pair_attention_key_grad);
-  module.def("stratified_cells", &stratified_cells);
-  module.def("count_stratified_pairs", &count_stratified_pairs);
-  module.def("list_stratified_pairs", &list_stratified_pairs);
 }
 
 }  // namespace mmsparse

@@ -144,4 +144,11 @@ void list_stratified_pairs(const Tensor& windows, const Tensor& order, const Ten
                            int length, const Tensor& queries, const Tensor& keys,
                            const Tensor& bins);
 
+template <class Module>
+void bind_stratified(Module& module) {
+  module.def("stratified_cells", &stratified_cells);
+  module.def("count_stratified_pairs", &count_stratified_pairs);
+  module.def("list_stratified_pairs", &list_stratified_pairs);
+}
+
 }  // namespace mmsparse
