@@ -28,6 +28,18 @@ __device__ __forceinline__ int64_t item_index() {
   return int64_t(blockIdx.x) * kBlock + threadIdx.x;
 }
 
+// Launches `kKernel` with more than the default limit of dynamic shared memory.
+template <auto kKernel, class... Arguments>
+void launch_with_shared(const Context& context, dim3 grid, int threads, int bytes,
+                        Arguments... arguments) {
+  static uint64_t raised = 0;  // one bit a device; guarded by Python's lock
+  if (context.device >= 64 || !(raised >> context.device & 1)) {
+    cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+    raised |= uint64_t(1) << context.device % 64;
+  }
+  kKernel<<<grid, threads, bytes, stream_of(context)>>>(arguments...);
+}
+
 inline void fill_bytes(const Context& context, void* data, int value, int64_t bytes) {
   if (bytes > 0) cudaMemsetAsync(data, value, bytes, stream_of(context));
 }

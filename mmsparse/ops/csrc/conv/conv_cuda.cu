@@ -1,4 +1,5 @@
 // Brings operands into the form that the GEMM kernels need, and picks the kernel family.
+#include "common/carver.h"
 #include "conv/implicit_gemm.cuh"
 #include "conv/pair_gemm.cuh"
 

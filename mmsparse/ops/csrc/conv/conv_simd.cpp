@@ -2,6 +2,7 @@
 // them to the micro-kernel through row pointers, so no work is wasted and nothing is copied.
 #include <algorithm>
 
+#include "common/carver.h"
 #include "conv/conv.h"
 #include "conv/micro_kernel.h"
 

@@ -143,16 +143,4 @@ __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b
 #endif
 }
 
-// Launches `kKernel` with more than the default limit of dynamic shared memory.
-template <auto kKernel, class... Arguments>
-void launch_with_shared(const Context& context, dim3 grid, int threads, int bytes,
-                        Arguments... arguments) {
-  static uint64_t raised = 0;  // one bit a device; guarded by Python's lock
-  if (context.device >= 64 || !(raised >> context.device & 1)) {
-    cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-    raised |= uint64_t(1) << context.device % 64;
-  }
-  kKernel<<<grid, threads, bytes, stream_of(context)>>>(arguments...);
-}
-
 }  // namespace mmsparse::cuda

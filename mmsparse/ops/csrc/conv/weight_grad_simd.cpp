@@ -2,6 +2,7 @@
 // partials are added in order. The runs depend on the pairs alone, not on the thread count.
 #include <algorithm>
 
+#include "common/carver.h"
 #include "conv/conv.h"
 #include "conv/micro_kernel.h"
 

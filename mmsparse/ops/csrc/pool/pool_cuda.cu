@@ -1,6 +1,6 @@
 // A thread takes V channels of one row.
+#include "maps/table_walk.cuh"
 #include "pool/pool.h"
-#include "window/gather.cuh"
 
 namespace mmsparse::cuda {
 namespace {

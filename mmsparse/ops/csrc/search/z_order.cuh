@@ -4,7 +4,7 @@
 // is rounded to a grid, outliers and far-apart clusters cost no resolution.
 #pragma once
 
-#include "search/warp.cuh"
+#include "search/geometry.cuh"
 
 namespace mmsparse::cuda {
 

@@ -1,4 +1,4 @@
-#include "window/gather.cuh"
+#include "maps/table_walk.cuh"
 #include "window/window.h"
 
 namespace mmsparse::cuda {
