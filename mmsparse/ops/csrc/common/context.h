@@ -40,17 +40,21 @@ const char* cuda_archs();
   __VA_ARGS__              \
   }
 
-// The same where the CPU side is a *_simd.cpp file, which is compiled once per instruction set.
-#define MMS_SIMD_LAUNCHERS(...) \
-  namespace baseline {          \
-  __VA_ARGS__                   \
-  }                             \
-  namespace avx2 {              \
-  __VA_ARGS__                   \
-  }                             \
-  namespace avx512 {            \
-  __VA_ARGS__                   \
-  }                             \
-  namespace cuda {              \
-  __VA_ARGS__                   \
+// Declares the launchers of a *_simd.cpp file, which is compiled once per instruction set.
+#define MMS_ISA_LAUNCHERS(...) \
+  namespace baseline {         \
+  __VA_ARGS__                  \
+  }                            \
+  namespace avx2 {             \
+  __VA_ARGS__                  \
+  }                            \
+  namespace avx512 {           \
+  __VA_ARGS__                  \
+  }
+
+// The same, and for CUDA too.
+#define MMS_SIMD_LAUNCHERS(...)  \
+  MMS_ISA_LAUNCHERS(__VA_ARGS__) \
+  namespace cuda {               \
+  __VA_ARGS__                    \
   }

@@ -92,6 +92,7 @@ struct AssignJob {
 // clang-format off
 MMS_SIMD_LAUNCHERS(
     void gather_columns(const Context&, const ColumnJob& job);
+    void scatter_columns(const Context&, const ColumnJob& job);
     // Turns job.columns into (groups * length, channels padded to kRowPack) rows.
     void edge_rows(const Context&, const ColumnJob& job, void* rows);
     void subtract_rows(const Context&, const SubtractJob& job);
@@ -104,18 +105,11 @@ MMS_SIMD_LAUNCHERS(
 
 // CPU threads add into parts of the result that they own. CUDA sorts the edges by point instead,
 // except for small jobs.
-#define MMS_SCATTER_LAUNCHERS(isa)                                                          \
-  namespace isa {                                                                           \
-  void scatter_columns(const Context&, const ColumnJob& job);                               \
-  void scatter_rows(const Context&, const NeighbourJob& job, const void* rows, void* sums); \
-  }
-MMS_SCATTER_LAUNCHERS(baseline)
-MMS_SCATTER_LAUNCHERS(avx2)
-MMS_SCATTER_LAUNCHERS(avx512)
+MMS_ISA_LAUNCHERS(void scatter_rows(const Context&, const NeighbourJob& job, const void* rows,
+                                    void* sums);)
 namespace cuda {
-// One launch and no scratch memory, where that beats the dozen launches of a sort.
+// Whether scatter_columns, one launch with no scratch memory, beats the dozen launches of a sort.
 bool scatters_directly(const Context&, const ColumnJob& job);
-void scatter_columns(const Context&, const ColumnJob& job);
 void edge_sources(const Context&, const ColumnJob& job, int* ids);
 // Turns (points, channels padded to kRowPack) rows into job.features.
 void point_columns(const Context&, const ColumnJob& job, const void* rows);
