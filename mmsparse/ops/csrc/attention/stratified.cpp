@@ -8,9 +8,8 @@ namespace {
 constexpr const char* kOp = "stratified_pairs";
 
 WindowPoints read_points(const Call& call, const Tensor& xyz, int64_t count) {
-  const bool wide = xyz.dtype == DType::Float64;
-  call.expect("xyz", xyz, wide ? DType::Float64 : DType::Float32, {count, 3});
-  return {xyz.data, wide, call.rows(xyz).capacity};
+  call.expect("xyz", xyz, accumulator_of(xyz.dtype), {count, 3});
+  return {xyz.data, xyz.dtype == DType::Float64, call.rows(xyz).capacity};
 }
 
 StratifiedJob read_windows(const Call& call, const Tensor& windows, const Tensor& order,

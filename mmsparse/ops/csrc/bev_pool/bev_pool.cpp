@@ -14,7 +14,7 @@ void bev_pool_depth_grad(const Tensor& features, const Tensor& grad, const Tenso
   call.expect("cells", cells, DType::Int32, {pixels, kAny});
   call.expect("out", out, accumulator_of(features.dtype), {pixels, cells.shape[1]});
   if (!cells.numel()) return;
-  call.check(cells.numel() <= INT_MAX, "there may be at most ", INT_MAX, " frustum points");
+  call.at_most(cells.numel(), INT_MAX, "frustum points");
   const DepthGradJob job{
       features.dtype,  pixels,        int(cells.shape[1]), channels, call.rows(grad).capacity,
       cells.as<int>(), features.data, grad.data,           out.data};

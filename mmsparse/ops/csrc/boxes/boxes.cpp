@@ -8,9 +8,8 @@ namespace mmsparse {
 namespace {
 
 Reals read_reals(const Call& call, const char* name, const Tensor& tensor, Shape shape) {
-  const bool wide = tensor.dtype == DType::Float64;
-  call.expect(name, tensor, wide ? DType::Float64 : DType::Float32, shape);
-  return {tensor.data, wide};
+  call.expect(name, tensor, accumulator_of(tensor.dtype), shape);
+  return {tensor.data, tensor.dtype == DType::Float64};
 }
 
 BoxRows read_boxes(const Call& call, const char* name, const Tensor& boxes, Shape shape,

@@ -1,5 +1,7 @@
 #include "common/call.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <climits>
 
@@ -136,10 +138,20 @@ DType Call::floating(const char* name, const Tensor& tensor) const {
   return tensor.dtype;
 }
 
+int Call::at_most(int64_t size, int limit, const char* what) const {
+  check(size <= limit, "there may be at most ", limit, " ", what);
+  return int(size);
+}
+
+int Call::kernel_volume(int64_t volume) const {
+  check(volume >= 1 && volume <= kMaxVolume, "the kernel volume must be 1 to ", kMaxVolume,
+        ", got ", volume);
+  return int(volume);
+}
+
 int Call::channels(const Tensor& features) const {
   expect("features", features, floating("features", features), {kAny, kAny});
-  check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
-  return int(features.shape[1]);
+  return at_most(features.shape[1], kMaxChannels, "channels");
 }
 
 ChannelVector Call::channel_vector(const char* name, const Tensor& tensor, int64_t channels) const {
@@ -153,6 +165,17 @@ Rows Call::rows(const Tensor& tensor, const Tensor& count) const {
   check(tensor.shape[0] <= kMaxRows, tensor.shape[0], " rows are more than the limit of ",
         kMaxRows);
   return {int(tensor.shape[0]), count.as<int>()};
+}
+
+void* Call::to_fill(const Tensor& tensor) const {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kPage = 2 << 20;
+  const int64_t begin = round_up(intptr_t(tensor.data), kPage);
+  const int64_t end = intptr_t(tensor.data) + tensor.numel() * size_of(tensor.dtype);
+  if (!on_cuda() && end - begin >= kPage)
+    madvise(reinterpret_cast<void*>(begin), (end - begin) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+  return tensor.numel() ? tensor.data : nullptr;
 }
 
 }  // namespace mmsparse

@@ -47,6 +47,9 @@ class Call {
   void expect_strided(const char* name, const Tensor& tensor, DType dtype) const;
   // The type of `tensor`, if it is a floating type that this device has kernels for.
   DType floating(const char* name, const Tensor& tensor) const;
+  // `size`, if there may be that many of `what`.
+  int at_most(int64_t size, int limit, const char* what) const;
+  int kernel_volume(int64_t volume) const;
   // C, if `features` is a contiguous floating (N, C) matrix.
   int channels(const Tensor& features) const;
   ChannelVector channel_vector(const char* name, const Tensor& tensor, int64_t channels) const;
@@ -64,6 +67,10 @@ class Call {
     return static_cast<T*>(
         loans_.emplace_back(host.allocate(count * int64_t(sizeof(T)), device_)).data);
   }
+
+  // The memory of a contiguous tensor that is about to be filled, or null if it is empty. On the
+  // CPU it asks for huge pages, since first touching small ones costs more than writing them.
+  void* to_fill(const Tensor& tensor) const;
 
   template <class Launch>
   void run_cpu(Launch launch) const {

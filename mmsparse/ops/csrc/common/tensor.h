@@ -35,9 +35,15 @@ MMS_INLINE int size_of(DType dtype) {
   }
 }
 
-// The type that sums of `dtype` are kept in.
+// The type that sums of `dtype` are kept in. Also what to expect of a tensor that may be float32 or
+// float64.
 inline DType accumulator_of(DType dtype) {
   return dtype == DType::Float64 ? DType::Float64 : DType::Float32;
+}
+
+// What to expect of a tensor that may be int32 or int64.
+inline DType integer_type_of(DType dtype) {
+  return dtype == DType::Int64 ? DType::Int64 : DType::Int32;
 }
 
 // Python's None arrives as a Tensor that is false and whose data is null.

@@ -22,7 +22,7 @@ Weight read_weight(const Call& call, const Tensor& weight) {
   const int64_t volume = weight.numel() / outputs / inputs;
   call.check(volume >= 1 && round_up(outputs, 8) * volume * round_up(inputs, 8) <= kMaxWeightSize,
              "weight must have 1 to ", kMaxWeightSize, " elements");
-  call.check(volume <= kMaxVolume, "the kernel volume must be 1 to ", kMaxVolume, ", got ", volume);
+  call.kernel_volume(volume);
   call.expect_contiguous("weight", weight, call.floating("weight", weight));
   return {weight.data, weight.dtype, int(outputs), int(volume), int(inputs)};
 }

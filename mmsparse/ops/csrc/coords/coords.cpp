@@ -36,13 +36,11 @@ Rule read_rule(const Call& call, const Tensor& offsets, const Ints& stride, bool
                const Tensor& coords) {
   const int axes = int(coords.shape[1]) - 1;
   call.expect("offsets", offsets, DType::Int32, {kAny, axes});
-  const int64_t volume = offsets.shape[0];
-  call.check(volume >= 1 && volume <= kMaxVolume, "the kernel volume must be 1 to ", kMaxVolume,
-             ", got ", volume);
+  const int volume = call.kernel_volume(offsets.shape[0]);
   call.check(coords.shape[0] * volume <= kMaxTableSize, coords.shape[0], " sites times ", volume,
              " kernel offsets are more than the limit of ", kMaxTableSize);
   call.check(int(stride.size()) == axes, "stride needs ", axes, " values, got ", stride.size());
-  Rule rule{offsets.as<int>(), int(volume), axes, divide};
+  Rule rule{offsets.as<int>(), volume, axes, divide};
   for (int j = 0; j < axes; ++j) {
     call.check(stride[j] >= 1 && stride[j] <= INT_MAX, "stride must be positive, got ", stride[j]);
     rule.stride[j + 1] = int(stride[j]);

@@ -12,15 +12,15 @@ void copy_sites(const Tensor& features, const Tensor& coords, const Tensor& coun
   if (size_of(features.dtype) < 2)
     fail<TypeError>("to_dense: features must be floating point, int32 or int64");
   call.expect("features", features, features.dtype, {kAny, kAny});
-  call.check(features.shape[1] <= kMaxChannels, "there may be at most ", kMaxChannels, " channels");
+  const int channels = call.at_most(features.shape[1], kMaxChannels, "channels");
   call.expect_strided("grid", grid, features.dtype);
   const int columns = grid.ndim - 1;
-  call.check(columns >= 2 && columns <= kMaxColumns && grid.shape[columns] == features.shape[1],
+  call.check(columns >= 2 && columns <= kMaxColumns && grid.shape[columns] == channels,
              "the grid must have a batch axis, 1 to ", kMaxColumns - 1,
              " spatial axes and the features' channels");
   call.expect("coords", coords, DType::Int32, {features.shape[0], columns});
   DenseJob job{size_of(features.dtype),
-               int(features.shape[1]),
+               channels,
                {coords.as<int>(), columns},
                call.rows(coords, count),
                {true},

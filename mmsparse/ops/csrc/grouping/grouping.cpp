@@ -1,7 +1,5 @@
 #include "grouping/grouping.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
 #include "common/call.h"
@@ -23,26 +21,9 @@ int count_of(const Call& call, const char* what, Shape sizes) {
   return int(count);
 }
 
-int width_of(const Call& call, const char* what, int64_t size) {
-  call.check(size <= kMaxChannels, "there may be at most ", kMaxChannels, " ", what);
-  return int(size);
-}
-
-// These ops write more than they compute, and first touching small pages costs more than writing.
-void* fresh(const Call& call, const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kPage = 2 << 20;
-  const int64_t begin = round_up(intptr_t(tensor.data), kPage);
-  const int64_t end = intptr_t(tensor.data) + tensor.numel() * size_of(tensor.dtype);
-  if (!call.on_cuda() && end - begin >= kPage)
-    madvise(reinterpret_cast<void*>(begin), (end - begin) / kPage * kPage, MADV_HUGEPAGE);
-#endif
-  return tensor.numel() ? tensor.data : nullptr;
-}
-
 void* output(const Call& call, const char* name, const Tensor& tensor, DType dtype, Shape shape) {
   call.expect(name, tensor, dtype, shape);
-  return fresh(call, tensor);
+  return call.to_fill(tensor);
 }
 
 // Where to write the gradient of `input`, or null if there is nothing to write.
@@ -52,7 +33,7 @@ void* gradient(const Call& call, const char* name, const Tensor& tensor, const T
   call.check(
       tensor.ndim == input.ndim && std::equal(input.shape, input.shape + input.ndim, tensor.shape),
       name, " must have the shape of its input");
-  return fresh(call, tensor);
+  return call.to_fill(tensor);
 }
 
 // A contiguous tensor, so that scratch memory can go through the entry points of segment.h.
@@ -68,7 +49,7 @@ Tensor view(const Call& call, const void* data, DType dtype, Shape shape) {
 Tensor borrow(Call& call, DType dtype, Shape shape) {
   Tensor tensor = view(call, nullptr, dtype, shape);
   tensor.data = call.scratch(tensor.numel() * size_of(dtype));
-  fresh(call, tensor);
+  call.to_fill(tensor);
   return tensor;
 }
 
@@ -116,7 +97,7 @@ ColumnJob plan_columns(Call& call, const Tensor& features, const Tensor& indices
   count_of(call, "indices", {shape[0], shape[1], std::max<int64_t>(last, 1)});
   count_of(call, "points", {features.shape[0], job.stacked ? 1 : features.shape[2]});
   job.groups = int(shape[0]);
-  job.channels = width_of(call, "channels", features.shape[1]);
+  job.channels = call.at_most(features.shape[1], kMaxChannels, "channels");
   job.length = count_of(call, "indices", {shape[1], job.weighted ? 1 : last});
   job.fan = job.weighted ? int(last) : 1;
   job.sources = int(features.shape[job.stacked ? 0 : 2]);
@@ -168,7 +149,7 @@ AggregateJob plan_aggregate(const Call& call, const Tensor& value, const Tensor&
   AggregateJob job{plan_neighbours(call, value, idx)};
   call.expect("position", position, job.dtype, {job.queries, job.fan, job.channels});
   call.expect("weight", weight, job.dtype, {job.queries, job.fan, kAny});
-  job.groups = width_of(call, "groups", weight.shape[2]);
+  job.groups = call.at_most(weight.shape[2], kMaxChannels, "groups");
   call.check(job.groups <= job.channels && (job.groups || !job.channels), "weight must have 1 to ",
              job.channels, " channels, got ", job.groups);
   call.expect_optional("statistics", statistics, accumulator_of(job.dtype),
@@ -195,8 +176,8 @@ AssignJob plan_assign(const Call& call, const Tensor& scores, const Tensor& poin
           int(sizes[1]),
           int(edges[1]),
           int(edges[2]),
-          width_of(call, "matrices", sizes[2]),
-          width_of(call, "channels", sizes[3]),
+          call.at_most(sizes[2], kMaxChannels, "matrices"),
+          call.at_most(sizes[3], kMaxChannels, "channels"),
           idx.as<int>(),
           scores.data,
           points.data,
@@ -218,7 +199,7 @@ void gather_columns(const Tensor& features, const Tensor& indices, const Tensor&
   Call call("grouping", features);
   const ColumnJob job =
       plan_columns(call, features, indices, weights, feature_counts, index_counts, columns);
-  if (fresh(call, columns)) MMS_RUN_SIMD(call, gather_columns, job);
+  if (call.to_fill(columns)) MMS_RUN_SIMD(call, gather_columns, job);
 }
 
 void scatter_columns(const Tensor& features, const Tensor& indices, const Tensor& weights,
@@ -227,7 +208,7 @@ void scatter_columns(const Tensor& features, const Tensor& indices, const Tensor
   Call call("grouping backward", features);
   const ColumnJob job =
       plan_columns(call, features, indices, weights, feature_counts, index_counts, columns);
-  if (!fresh(call, features)) return;
+  if (!call.to_fill(features)) return;
   if (MMS_IF_CUDA(call, cuda::scatters_directly(call.context(), job), true))
     return MMS_RUN_SIMD(call, scatter_columns, job);
 
@@ -256,7 +237,7 @@ void scatter_rows(const Tensor& rows, const Tensor& idx, const Tensor& sums) {
   Call call("gather_rows backward", sums);
   const NeighbourJob job = plan_neighbours(call, sums, idx);
   call.expect("grad", rows, job.dtype, {job.queries, job.fan, job.channels});
-  if (!fresh(call, sums)) return;
+  if (!call.to_fill(sums)) return;
   if (!call.on_cuda())
     return call.run_cpu([&] {
       MMS_PICK_SIMD(call.context().isa, scatter_rows)(call.context(), job, rows.data, sums.data);

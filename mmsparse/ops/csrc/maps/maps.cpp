@@ -7,10 +7,9 @@ namespace mmsparse {
 
 Table read_table(const Call& call, const char* name, const Tensor& table) {
   call.expect(name, table, DType::Int32, {kAny, kAny});
-  call.check(table.shape[1] >= 1 && table.shape[1] <= kMaxVolume, "the kernel volume must be 1 to ",
-             kMaxVolume, ", got ", table.shape[1]);
+  const int volume = call.kernel_volume(table.shape[1]);
   call.check(table.numel() <= kMaxTableSize, name, " has more than ", kMaxTableSize, " cells");
-  return {table.as<int>(), call.rows(table).capacity, int(table.shape[1])};
+  return {table.as<int>(), call.rows(table).capacity, volume};
 }
 
 PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& starts,

@@ -9,13 +9,10 @@ namespace {
 constexpr int64_t kMaxPoints = 1'000'000'000;
 
 bool is_wide(const Tensor& integers) { return integers.dtype == DType::Int64; }
-DType integer_type(const Tensor& integers) {
-  return is_wide(integers) ? DType::Int64 : DType::Int32;
-}
 
 // The clouds of `rows`, whose axes begin (N,) with an `offset` and (B, N) without.
 Clouds read_clouds(const Call& call, const Tensor& rows, const char* name, const Tensor& offset) {
-  call.expect_optional(name, offset, integer_type(offset), {kAny});
+  call.expect_optional(name, offset, integer_type_of(offset.dtype), {kAny});
   const int64_t count = offset ? offset.shape[0] : rows.shape[0];
   const int64_t total = offset ? rows.shape[0] : rows.shape[0] * rows.shape[1];
   call.check(count <= kMaxPoints && total <= kMaxPoints, "there may be at most ", kMaxPoints,
@@ -71,11 +68,9 @@ void search(Call& call, NeighbourJob job, const Tensor& xyz, const Tensor& offse
     call.expect(name, tensor, type, {queries.shape[0], queries.shape[1], k});
   };
   expect_slots("indices", indices, DType::Int32, kAny);
-  const int64_t k = indices.shape[indices.ndim - 1];
-  call.check(k <= kMaxPoints, "there may be at most ", kMaxPoints, " neighbours");
-  if (distances) expect_slots("distances", distances, dtype, k);
+  job.k = call.at_most(indices.shape[indices.ndim - 1], kMaxPoints, "neighbours");
+  if (distances) expect_slots("distances", distances, dtype, job.k);
   if (!indices.numel()) return;
-  job.k = int(k);
   job.indices = indices.as<int>();
   job.measure = bool(distances);
   job.distances = distances.data;
@@ -127,7 +122,7 @@ void furthest_points(const Tensor& xyz, const Tensor& offset, const Tensor& new_
 
 void curve_codes(const Tensor& coords, bool hilbert, bool swap_xy, int depth, const Tensor& codes) {
   Call call("serialize", coords);
-  call.expect("coords", coords, integer_type(coords), {kAny, 3});
+  call.expect("coords", coords, integer_type_of(coords.dtype), {kAny, 3});
   call.expect("codes", codes, DType::Int64, {coords.shape[0]});
   call.check(depth >= 1 && depth <= kMaxCurveDepth, "depth must be from 1 to ", kMaxCurveDepth,
              ", got ", depth);

@@ -10,13 +10,9 @@ namespace {
 
 constexpr int kMaxPoints = 1 << 29;  // a table of four entries a point is indexed in 32 bits
 
-DType real_type(const Tensor& tensor) {
-  return tensor.dtype == DType::Float64 ? DType::Float64 : DType::Float32;
-}
-
 Cloud read_cloud(const Call& call, const Tensor& points, const Triple& low, const Triple& size,
                  const Extents& extents) {
-  call.expect("points", points, real_type(points), {kAny, kAny});
+  call.expect("points", points, accumulator_of(points.dtype), {kAny, kAny});
   call.check(points.shape[1] >= 3, "points must start with x, y and z, got ", points.shape[1],
              " columns");
   call.check(points.shape[0] < kMaxPoints, points.shape[0], " points are more than the limit of ",
@@ -61,8 +57,7 @@ void group_points(const Tensor& points, const Tensor& batch_index, const Triple&
   const int64_t count = job.cloud.count;
   job.batch_index = batch_index.data;
   job.wide_index = batch_index.dtype == DType::Int64;
-  call.expect_optional("batch_index", batch_index, job.wide_index ? DType::Int64 : DType::Int32,
-                       {count});
+  call.expect_optional("batch_index", batch_index, integer_type_of(batch_index.dtype), {count});
   call.check(samples >= 0 && samples <= kMaxVoxelSamples, "batch_size must be 0 to ",
              kMaxVoxelSamples, ", got ", samples);
   call.check(max_points >= 1 && max_voxels >= 1, "max_points and max_voxels must be positive");
@@ -89,7 +84,7 @@ void reduce_groups(const Tensor& features, const Tensor& members, const Tensor& 
                    const Tensor& counts, const Tensor& total, const std::string& reduction,
                    const Tensor& out, const Tensor& argmax) {
   Call call("reduce_groups", features);
-  const DType dtype = real_type(features);
+  const DType dtype = accumulator_of(features.dtype);
   call.expect("features", features, dtype, {kAny, kAny});
   call.expect("members", members, DType::Int32, {kAny});
   call.expect("starts", starts, DType::Int32, {kAny});
