@@ -34,8 +34,9 @@ struct Side {
 
 // The arithmetic on a chunk, where kLanes divides the channels.
 template <class T, int kLanes>
-struct Lanes {
-  typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));
+struct Lanes : Simd<T, kLanes> {
+  using Simd<T, kLanes>::load, Simd<T, kLanes>::store;
+  using Vector = typename Simd<T, kLanes>::Vector;
 
   static MMS_INLINE T total(const Vector& vector) {
     if constexpr (kLanes == 1) {
@@ -46,15 +47,7 @@ struct Lanes {
       return Lanes<T, kLanes / 2>::total(halves[0] + halves[1]);
     }
   }
-  static MMS_INLINE Vector load(const T* from) {
-    Vector vector;
-    std::memcpy(&vector, from, sizeof vector);
-    return vector;
-  }
-  static MMS_INLINE void add_to(T* to, Vector vector) {
-    vector += load(to);
-    std::memcpy(to, &vector, sizeof vector);
-  }
+  static MMS_INLINE void add_to(T* to, Vector vector) { store(to, vector + load(to)); }
   static MMS_INLINE Vector position(const T* table, const PairWalk::Pair& pair) {
     return load(table + pair.bins[0]) + load(table + pair.bins[1]) + load(table + pair.bins[2]);
   }

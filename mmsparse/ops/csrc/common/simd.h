@@ -17,10 +17,11 @@ constexpr int kVectorBytes = 16, kVectorRegisters = 32;
 constexpr int kVectorBytes = 16, kVectorRegisters = 16;
 #endif
 
-template <class T>
+// A vector fills a register, unless another length is asked for.
+template <class T, int kLength = kVectorBytes / sizeof(T)>
 struct Simd {
-  typedef T Vector __attribute__((vector_size(kVectorBytes)));
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  typedef T Vector __attribute__((vector_size(kLength * sizeof(T))));
+  static constexpr int kLanes = kLength;
 
   static MMS_INLINE Vector load(const T* from) {
     Vector vector;

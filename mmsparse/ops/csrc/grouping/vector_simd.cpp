@@ -25,27 +25,18 @@ void aggregate_backward(const Context& context, const AggregateJob& job) {
 namespace {
 
 template <class T, int W>
-struct Lanes {
-  typedef T Vector __attribute__((vector_size(W * sizeof(T))));
-
-  static MMS_INLINE Vector load(const void* data, int64_t at) {
-    Vector vector;
-    std::memcpy(&vector, static_cast<const T*>(data) + at, sizeof vector);
-    return vector;
-  }
-  static MMS_INLINE void store(void* data, int64_t at, Vector vector) {
-    std::memcpy(static_cast<T*>(data) + at, &vector, sizeof vector);
-  }
-};
-
-template <class T, int W>
-struct Aggregation : Lanes<T, W> {
-  using Lanes<T, W>::load, Lanes<T, W>::store;
-  using Vector = typename Lanes<T, W>::Vector;
+struct Aggregation {
+  using Vector = typename Simd<T, W>::Vector;
   using Value = T;
 
   const AggregateJob job;
 
+  static MMS_INLINE Vector load(const void* data, int64_t at) {
+    return Simd<T, W>::load(static_cast<const T*>(data) + at);
+  }
+  static MMS_INLINE void store(void* data, int64_t at, Vector vector) {
+    Simd<T, W>::store(static_cast<T*>(data) + at, vector);
+  }
   MMS_INLINE int64_t peak_at(int64_t query, int g) const { return query * job.groups + g; }
   MMS_INLINE int64_t scale_at(int64_t query, int g) const {
     return peak_at(job.queries + query, g);
@@ -140,10 +131,10 @@ void dispatch(const AggregateJob& job, Body body) {
     using T = decltype(zero);
     constexpr int kWide = sizeof(T) == 4 ? Simd<T>::kLanes : 2, kHalf = std::max(2, kWide / 2);
     const int sizes = job.groups | job.channels;
-    if (sizes % kWide == 0) return body(Aggregation<T, kWide>{{}, job});
-    if (sizes % kHalf == 0) return body(Aggregation<T, kHalf>{{}, job});
-    if (sizes % 2 == 0) return body(Aggregation<T, 2>{{}, job});
-    body(Aggregation<T, 1>{{}, job});
+    if (sizes % kWide == 0) return body(Aggregation<T, kWide>{job});
+    if (sizes % kHalf == 0) return body(Aggregation<T, kHalf>{job});
+    if (sizes % 2 == 0) return body(Aggregation<T, 2>{job});
+    body(Aggregation<T, 1>{job});
   });
 }
 

@@ -1,6 +1,6 @@
 // The lanes of a vector filter neighbouring lines.
+#include "common/simd.h"
 #include "spline/prefilter.h"
-#include "spline/vectors.h"
 
 namespace mmsparse::MMS_ISA {
 namespace {
@@ -62,7 +62,7 @@ class Lines {
 template <class T>
 void filter_lines(const PrefilterJob& job, int64_t line, int64_t end) {
   using Many = typename Simd<T>::Vector;
-  using One = VectorOf<T, 1>;
+  using One = typename Simd<T, 1>::Vector;
   for (; line + Simd<T>::kLanes <= end; line += Simd<T>::kLanes)
     prefilter_line<T, Many>(job, Lines<T, Many>(job, line));
   for (; line < end; ++line) prefilter_line<T, One>(job, Lines<T, One>(job, line));

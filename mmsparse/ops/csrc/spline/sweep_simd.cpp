@@ -8,8 +8,8 @@
 // Rows may be wider than registers, but the functions that return them are always inlined.
 #pragma GCC diagnostic ignored "-Wpsabi"
 
+#include "common/simd.h"
 #include "spline/stencil.h"
-#include "spline/vectors.h"
 
 void mmsparse::MMS_ISA::clear_spline_sums(const Context& context, void* sums, int64_t bytes) {
   parallel_for(context, bytes, 1 << 20, [&](int64_t begin, int64_t end) {
@@ -67,7 +67,7 @@ class Sweeper {
   using Channels = typename Simd<T>::Vector;
   static constexpr int kRow = std::min(Inner::kRoom, 4), kRows = Inner::kRoom / kRow;
   static constexpr int kQueue = F::kGeneral ? 32 : 128;
-  using Row = VectorOf<T, kRow>;
+  using Row = typename Simd<T, kRow>::Vector;
   using Mask = decltype(Row{} < Row{});
 
   struct Sample {
