@@ -280,10 +280,7 @@ void walk_pairs(const Context& context, const PairJob& job) {
       for (int64_t cell = begin; cell < end; ++cell) job.pack<T>(cell);
     });
     if (job.step == PairStep::Dot)  // pairs that no row visits score 0
-      parallel_for(context, int64_t(job.walk.pairs) * job.heads, 1 << 18,
-                   [&](int64_t begin, int64_t end) {
-                     std::fill_n(static_cast<T*>(job.weights) + begin, end - begin, zero);
-                   });
+      fill_bytes(context, job.weights, 0, sizeof(T) * job.walk.pairs * job.heads);
     parallel_for(context, job.parts, 1, [&](int part, int) { walk_part<T>(job, part); });
     for (int sum = 0; sum < job.sums; ++sum)
       if (job.table_grads[sum]) merge_partials<T>(context, job, sum);

@@ -1,7 +1,9 @@
-// Threads and type dispatch for CPU kernels.
+// Threads, memory access and type dispatch for CPU kernels.
 #pragma once
 
 #include <omp.h>
+
+#include <cstring>
 
 #include "common/affine.h"
 #include "common/context.h"
@@ -24,6 +26,17 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, Body bod
 
 // Which thread of a parallel_for this is, for picking its share of scratch memory.
 inline int thread_index(const Context& context) { return omp_get_thread_num() % context.threads; }
+
+inline void fill_bytes(const Context& context, void* data, int value, int64_t bytes) {
+  parallel_for(context, bytes, 1 << 18, [&](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(data) + begin, value, end - begin);
+  });
+}
+
+template <class T>
+MMS_INLINE void prefetch_row(const T* row, int channels) {
+  for (int i = 0; i < channels; i += 64 / sizeof(T)) __builtin_prefetch(row + i);
+}
 
 // Calls body(T()) with float or double.
 template <class Body>

@@ -61,9 +61,4 @@ MMS_INLINE void multiply_tile(Left left, const T* panel, int depth, Out out, Ahe
   }
 }
 
-template <class T>
-MMS_INLINE void prefetch_row(const T* row, int channels) {
-  for (int i = 0; i < channels; i += 64 / sizeof(T)) __builtin_prefetch(row + i);
-}
-
 }  // namespace mmsparse::MMS_ISA

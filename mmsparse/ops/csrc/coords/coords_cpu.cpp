@@ -10,9 +10,7 @@ namespace {
 constexpr int kRowGrain = 512, kSlotGrain = 4096;
 
 void clear(const Context& context, SiteIndex::Entry* entries, int64_t count) {
-  parallel_for(context, count, 1 << 15, [&](int64_t begin, int64_t end) {
-    std::fill(entries + begin, entries + end, SiteIndex::kEmpty);
-  });
+  fill_bytes(context, entries, 0xff, count * sizeof(SiteIndex::Entry));
 }
 
 // The offsets that can lead anywhere from a site. Halving an axis rules out those of the wrong
@@ -88,9 +86,7 @@ void build_index(const Context& context, const IndexJob& job) {
 }
 
 void neighbor_table(const Context& context, const LookupJob& job) {
-  parallel_for(context, job.cells(), 1 << 16, [&](int64_t begin, int64_t end) {
-    std::fill(job.table + begin, job.table + end, -1);
-  });
+  fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
   const Candidates candidates(job.rule, job.offsets_to_try());
   dispatch_columns(job.queries.columns, [&](auto width) {
     parallel_for(context, job.rows.live(), kRowGrain,

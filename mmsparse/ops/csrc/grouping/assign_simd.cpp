@@ -140,10 +140,7 @@ void assign_scores_backward(const Context& context, const AssignJob& job) {
   dispatch_cpu_floating(job.dtype, [&](auto zero) {
     using T = decltype(zero);
     if (job.grad_scores)
-      parallel_for(context, int64_t(job.edges()) * job.matrices, 1 << 18,
-                   [&](int64_t begin, int64_t end) {
-                     std::fill_n(static_cast<T*>(job.grad_scores) + begin, end - begin, zero);
-                   });
+      fill_bytes(context, job.grad_scores, 0, sizeof(T) * job.edges() * job.matrices);
     for (const bool centres : {false, true}) visit_points<T>(context, job, centres);
   });
 }

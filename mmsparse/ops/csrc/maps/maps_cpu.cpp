@@ -9,8 +9,7 @@ namespace mmsparse::cpu {
 void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out,
                      int sources) {
   const int volume = table.volume;
-  parallel_for(context, int64_t(sources) * volume, 1 << 16,
-               [&](int64_t begin, int64_t end) { std::fill(out + begin, out + end, -1); });
+  fill_bytes(context, out, 0xff, int64_t(sources) * volume * sizeof(int));
   parallel_for(context, rows.live(), 4096, [&](int begin, int end) {
     for (int row = begin; row < end; ++row)
       for (int k = 0; k < volume; ++k) {

@@ -32,10 +32,8 @@ MMS_INLINE void sweep_piece(const SweepJob& job, const Piece& piece, int first, 
     const T* y = Op::kInputs == 2 ? static_cast<const T*>(job.y) + at : nullptr;
     T* out = Op::kWritesRows ? static_cast<T*>(job.out) + at : nullptr;
     const T weight = Op::kWeighted ? static_cast<const T*>(job.weights)[member] : 0;
-    if (Op::kInputs && position + kAhead < job.members) {
-      const T* later = x_of(job.member_at(position + kAhead));
-      for (int c = 0; c < width; c += 64 / sizeof(T)) __builtin_prefetch(later + c);
-    }
+    if (Op::kInputs && position + kAhead < job.members)
+      prefetch_row(x_of(job.member_at(position + kAhead)), width);
 #pragma GCC ivdep
     for (int c = 0; c < width; ++c) {
       const T value = Op::visit(a[c], b[c], {mean[c], scale[c], shift[c], slope[c], winner[c]},

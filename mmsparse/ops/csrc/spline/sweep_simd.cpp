@@ -12,9 +12,7 @@
 #include "spline/stencil.h"
 
 void mmsparse::MMS_ISA::clear_spline_sums(const Context& context, void* sums, int64_t bytes) {
-  parallel_for(context, bytes, 1 << 20, [&](int64_t begin, int64_t end) {
-    std::memset(static_cast<char*>(sums) + begin, 0, end - begin);
-  });
+  fill_bytes(context, sums, 0, bytes);
 }
 
 #ifdef __AVX512F__
