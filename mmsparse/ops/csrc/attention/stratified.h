@@ -65,7 +65,7 @@ struct WindowCellJob {
       cell[0] = 2 * cloud + large;
       for (int axis = 0; axis < 3; ++axis) {
         const double window = std::floor(points.at(row, axis) / (side * (1 + large)) + shift);
-        fits &= window >= -2147483648.0 && window <= 2147483647.0;  // false for NaN
+        fits &= fits_int(window);
         cell[1 + axis] = fits ? int(window) : 0;
       }
     }

@@ -8,14 +8,12 @@
 
 namespace mmsparse {
 
-// A float32 or float64 array, whose type is not worth a template argument.
+// A float32 or float64 array.
 struct Reals {
   void* data;
   bool wide;
 
-  MMS_INLINE double operator[](int64_t i) const {
-    return wide ? static_cast<const double*>(data)[i] : static_cast<const float*>(data)[i];
-  }
+  MMS_INLINE double operator[](int64_t i) const { return real_at(data, wide, i); }
   MMS_INLINE void store(int64_t i, double value) const {
     if (wide)
       static_cast<double*>(data)[i] = value;

@@ -59,9 +59,6 @@ void dispatch_floating(DType dtype, Body body) {
   }
 }
 
-template <class T>
-using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
 // N values moved by as few memory instructions as their size allows.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

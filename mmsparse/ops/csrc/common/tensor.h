@@ -5,13 +5,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#ifdef __CUDACC__
-#define MMS_INLINE __host__ __device__ __forceinline__
-#define MMS_UNROLL _Pragma("unroll")
-#else
-#define MMS_INLINE inline __attribute__((always_inline))
-#define MMS_UNROLL _Pragma("GCC unroll 16")
-#endif
+#include "common/scalars.h"
 
 namespace mmsparse {
 
@@ -80,9 +74,6 @@ template <class Error = ValueError, class... Parts>
   throw Error(message.str());
 }
 
-MMS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-MMS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
 // Limits that let kernels number the cells of a (sites, kernel offsets) table in 32 bits.
 constexpr int64_t kMaxVolume = 1 << 15;
 constexpr int64_t kMaxTableSize = 2'000'000'000;
@@ -98,8 +89,5 @@ struct Rows {
     return stated < 0 ? 0 : stated < capacity ? stated : capacity;
   }
 };
-
-// True for 0 <= row < rows. Every index read from a caller's tensor goes through this.
-MMS_INLINE bool in_range(int row, int rows) { return unsigned(row) < unsigned(rows); }
 
 }  // namespace mmsparse

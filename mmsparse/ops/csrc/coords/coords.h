@@ -140,7 +140,7 @@ struct CornerJob {
         corner = (below + upper) * step[j];
         weight *= upper ? steps - below : 1 - (steps - below);
       }
-      exists &= corner >= -2147483648.0 && corner <= 2147483647.0;  // false for NaN
+      exists &= fits_int(corner);
       site.at[j] = exists ? int(corner) : 0;
     }
     rows[cell] = exists ? index.find(site, SiteIndex::probe_for(site), site_count,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <climits>
-#include <type_traits>
+#include <cmath>
 
 #include "segment/segment.h"
 
@@ -63,7 +63,7 @@ struct Constants {
 template <class Value>
 struct SweepBase {
   using T = Value;
-  using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Sum = Accumulator<T>;
   using Second = Sum;
   static constexpr int kInputs = 1, kStates = 1;
   static constexpr bool kWritesRows = false, kHasResult = true, kWeighted = false, kRanks = false;

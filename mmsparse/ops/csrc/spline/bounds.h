@@ -5,12 +5,6 @@
 
 #include "spline/spline.h"
 
-#ifdef __CUDACC__
-#define MMS_RARE static __host__ __device__ __noinline__
-#else
-#define MMS_RARE [[maybe_unused]] static __attribute__((noinline))
-#endif
-
 namespace mmsparse {
 
 // A node of sign 0 gets the index of the edge beside it. A sample that also has real nodes touches

@@ -1,7 +1,7 @@
 // The prefilter of a line: for each pole, a recursion forwards and one backwards.
 #pragma once
 
-#include "spline/stencil.h"
+#include "spline/bounds.h"
 
 namespace mmsparse {
 

@@ -6,14 +6,6 @@
 
 #include "spline/bounds.h"
 
-#ifdef __CUDACC__
-#define MMS_INLINED
-#define MMS_CPU_OUTLINED MMS_INLINE
-#else
-#define MMS_INLINED __attribute__((always_inline))
-#define MMS_CPU_OUTLINED __attribute__((noinline))
-#endif
-
 namespace mmsparse {
 namespace {  // so that each instruction set keeps its own copy of what is not inlined
 

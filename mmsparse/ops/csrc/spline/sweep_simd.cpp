@@ -383,8 +383,7 @@ void cut_slabs(const SplineJob& job, int axis, int slabs, int* cuts) {
     for (int a = 2; a >= 0; rest /= job.samples[a--])
       offset += rest % job.samples[a] * job.grid.axes[a];
     offset += rest * job.grid.batch;
-    const double x = job.dtype == DType::Float64 ? static_cast<double*>(job.grid.data)[offset]
-                                                 : static_cast<float*>(job.grid.data)[offset];
+    const double x = real_at(job.grid.data, job.dtype == DType::Float64, offset);
     if (x >= 0 && x < size) cells[found++] = int(x);
   }
   std::sort(cells, cells + found);
