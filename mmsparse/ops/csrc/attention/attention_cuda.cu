@@ -40,8 +40,6 @@ template <class Sum>
 __device__ __forceinline__ Sum dot(const Quad<Sum>& x, const Quad<Sum>& y) {
   return x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3];
 }
-__device__ __forceinline__ float exponential(float x) { return __expf(x); }
-__device__ __forceinline__ double exponential(double x) { return exp(x); }
 
 // kUsual fixes the commonest case when compiling: aligned heads of 16, and all in shared memory.
 template <class T, PairStep kStep, bool kUsual>

@@ -59,6 +59,9 @@ void dispatch_floating(DType dtype, Body body) {
   }
 }
 
+__device__ __forceinline__ float exponential(float x) { return __expf(x); }
+__device__ __forceinline__ double exponential(double x) { return exp(x); }
+
 // N values moved by as few memory instructions as their size allows.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -7,9 +7,6 @@ namespace {
 
 constexpr int kAtOnce = 4;  // edges that a thread of subtract_kernel has in flight
 
-__device__ __forceinline__ float exponential(float x) { return __expf(x); }
-__device__ __forceinline__ double exponential(double x) { return exp(x); }
-
 // A block covers kAtOnce * slots edges of `lanes` packs.
 template <class T, int V>
 __global__ void __launch_bounds__(kBlock) subtract_kernel(const SubtractJob job, int lanes) {
