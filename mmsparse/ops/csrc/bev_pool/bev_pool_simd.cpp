@@ -1,5 +1,5 @@
 #include "bev_pool/bev_pool.h"
-#include "common/simd.h"
+#include "common/cpu.h"
 
 namespace mmsparse::MMS_ISA {
 namespace {

@@ -183,8 +183,8 @@ __device__ __forceinline__ void write_tile(const Core& core, const typename Core
     Pack<T, kRun> added[kRunsAtOnce] = {};
     MMS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      if (kEpilogue && job.residual &&
-          run % kRunsAtOnce == 0) {  // ahead of the stores, which might alias them
+      // Loaded ahead of the stores, which might alias them.
+      if (kEpilogue && job.residual && run % kRunsAtOnce == 0) {
         MMS_UNROLL
         for (int i = 0; i < kRunsAtOnce; ++i)
           if ((run + i) * 4 * kRun < channels_left)

@@ -19,8 +19,8 @@ struct WeightGradient {
   const int inputs = job.result.inputs, outputs = job.result.outputs, volume = job.result.volume;
   const Panels<T> panels{inputs};
   const int padded = panels.padded_channels();
-  const int grad_pitch =
-      int(round_up(outputs, 32)) + 16;  // a power of two would alias in the cache
+  // A power of two would alias in the cache.
+  const int grad_pitch = int(round_up(outputs, 32)) + 16;
   const int64_t partial_size = int64_t(outputs) * padded;
   const int64_t gathered_size = int64_t(kChunkPairs) * (padded + grad_pitch);
   int run_pairs, runs = 0;

@@ -67,6 +67,7 @@ __global__ void lookup_halving_kernel(const LookupJob job) {
   });
 }
 
+// Both proposing kernels also clear the owner bits and their counts, which saves a launch.
 template <int W>
 __global__ void propose_halving_kernel(const SitesJob job) {
   for (int64_t word = item_index(); word <= job.words; word += int64_t(gridDim.x) * kBlock) {
@@ -77,7 +78,6 @@ __global__ void propose_halving_kernel(const SitesJob job) {
                         [&](const Site<W>& site, int row, int k) { job.propose(site, row, k); });
 }
 
-// Also clears the owner bits and their counts, which saves a launch.
 template <int W>
 __global__ void propose_kernel(const SitesJob job) {
   const unsigned candidate = item_index(), volume = job.rule.volume;

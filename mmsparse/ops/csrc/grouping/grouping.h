@@ -22,8 +22,7 @@ void neighbour_rows(const Tensor& own, const Tensor& source, const Tensor& idx, 
 // The adjoint of the former: `sums` (n, c) gets the `rows` (m, K, c) of each point's edges.
 void scatter_rows(const Tensor& rows, const Tensor& idx, const Tensor& sums);
 
-// With `statistics`, (2, n, g), the weights go through a softmax, whose peak and inverse sum it
-// gets.
+// With `statistics`, (2, n, g), the weights go through a softmax; it gets the peak and inverse sum.
 void vector_aggregate(const Tensor& value, const Tensor& position, const Tensor& weight,
                       const Tensor& idx, const Tensor& statistics, const Tensor& out);
 // Here and below, a gradient that is None is not computed.

@@ -1,5 +1,4 @@
-// What kernels derive from a neighbour table: (rows, volume) int32, a source row or -1 in each
-// cell.
+// What kernels derive from a neighbour table: (rows, volume) int32 cells, each a source row or -1.
 #pragma once
 
 #include "common/context.h"

@@ -6,8 +6,8 @@
 
 namespace mmsparse {
 
-// The rows of the (kStatistics, channels) tensor that backward is given. y = (x - mean) * scale +
-// beta.
+// The rows of the (kStatistics, channels) tensor that backward is given:
+// y = (x - mean) * scale + beta.
 enum Statistic { kMean, kInverseStd, kScale, kBeta, kStatistics };
 
 // Processes that share their statistics run in two stages, and add up `totals` in between.

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "common/simd.h"
+#include "common/cpu.h"
 #include "pool/pool.h"
 
 namespace mmsparse::MMS_ISA {

@@ -1,4 +1,4 @@
-// Exact neighbour search and furthest point sampling in batches of clouds.
+// Exact neighbour search and furthest point sampling in batches of clouds, and curve codes.
 //
 // Every kernel computes d² as (dx·dx + dy·dy) + dz·dz with no fused multiply-add, so all devices
 // agree. Rounding is monotonic, so the same sum over the gaps to a box bounds its points exactly.

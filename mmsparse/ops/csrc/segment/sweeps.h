@@ -93,7 +93,7 @@ struct SweepBase {
   }
 };
 
-// Where the piece of a segment that begins at `begin` leaves its running values.
+// Where piece number `index` of a segment leaves its running values.
 template <class Op>
 struct Partial {
   typename Op::Sum* a;

@@ -4,6 +4,7 @@
 // To push, each thread owns a slab of the field. It looks through all the samples and adds only
 // the terms that land in its slab: no atomics, no copies, and each cell's terms in sample order.
 #include <algorithm>
+#include <utility>
 
 // Rows may be wider than registers, but the functions that return them are always inlined.
 #pragma GCC diagnostic ignored "-Wpsabi"

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "common/simd.h"
+#include "common/cpu.h"
 #include "window/window.h"
 
 namespace mmsparse::MMS_ISA {
