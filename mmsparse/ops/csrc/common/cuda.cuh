@@ -18,6 +18,13 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 
 inline cudaStream_t stream_of(const Context& context) { return cudaStream_t(context.stream); }
 
+// Throws unless a call succeeded, after clearing its error so that the next op does not report it.
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail<std::runtime_error>("CUDA error: ", cudaGetErrorString(status));
+}
+
 // Runs `kernel` on at least `items` threads; each finds its item with item_index().
 template <class... Parameters, class... Arguments>
 void launch_items(const Context& context, void (*kernel)(Parameters...), int64_t items,

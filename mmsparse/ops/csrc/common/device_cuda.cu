@@ -2,20 +2,15 @@
 
 #include <map>
 
+#include "common/cuda.cuh"
 #include "common/device.h"
 
 namespace mmsparse::cuda {
 
-static void require(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  fail<std::runtime_error>("CUDA error: ", cudaGetErrorString(status));
-}
-
 int exchange_device(int device) {
   int previous = 0;
-  require(cudaGetDevice(&previous));
-  if (previous != device) require(cudaSetDevice(device));
+  check(cudaGetDevice(&previous));
+  if (previous != device) check(cudaSetDevice(device));
   return previous;
 }
 
@@ -28,10 +23,10 @@ void describe_device(int device, Context& context) {
     Context card;
     card.device = device;
     int major = 0;
-    require(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-    require(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                                   device));
-    require(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+    check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+    check(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                 device));
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
 #ifdef MMS_WITH_WGMMA
     card.wgmma = major == 9;
 #endif

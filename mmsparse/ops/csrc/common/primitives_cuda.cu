@@ -9,34 +9,30 @@ namespace mmsparse::cuda {
 // Callers size their workspace with the functions below, so CUB need not check it again.
 constexpr size_t kAmple = size_t(1) << 60;
 
-static void require(cudaError_t status) {
-  if (status != cudaSuccess) fail<std::runtime_error>("CUDA error: ", cudaGetErrorString(status));
-}
-
 int64_t scan_workspace_bytes(int count) {
   size_t bytes = 0;
-  require(cub::DeviceScan::ExclusiveSum(nullptr, bytes, (const int*)nullptr, (int*)nullptr, count));
+  check(cub::DeviceScan::ExclusiveSum(nullptr, bytes, (const int*)nullptr, (int*)nullptr, count));
   return round_up(bytes + 1, 256);
 }
 
 void exclusive_sum(const Context& context, const int* in, int* out, int count, void* workspace) {
   size_t bytes = kAmple;
-  require(cub::DeviceScan::ExclusiveSum(workspace, bytes, in, out, count, stream_of(context)));
+  check(cub::DeviceScan::ExclusiveSum(workspace, bytes, in, out, count, stream_of(context)));
 }
 
 int64_t sort_workspace_bytes(int count) {
   size_t bytes = 0;
-  require(cub::DeviceRadixSort::SortPairs(nullptr, bytes, (const uint32_t*)nullptr,
-                                          (uint32_t*)nullptr, (const int*)nullptr, (int*)nullptr,
-                                          count));
+  check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, (const uint32_t*)nullptr,
+                                        (uint32_t*)nullptr, (const int*)nullptr, (int*)nullptr,
+                                        count));
   return round_up(bytes + 1, 256);
 }
 
 void sort_pairs(const Context& context, const uint32_t* keys, const int* values,
                 uint32_t* sorted_keys, int* sorted_values, int count, int bits, void* workspace) {
   size_t bytes = kAmple;
-  require(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, values,
-                                          sorted_values, count, 0, bits, stream_of(context)));
+  check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, values, sorted_values,
+                                        count, 0, bits, stream_of(context)));
 }
 
 }  // namespace mmsparse::cuda
