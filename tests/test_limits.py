@@ -46,6 +46,8 @@ def requests():
 
 
 if __name__ == "__main__":
+    import mmengine.model  # noqa: F401 (it imports transformers and more, where installed)
+
     cap_own_memory()
     for request in requests():
         with pytest.raises(ValueError, match=r"limit|at most|more than|too large"):
