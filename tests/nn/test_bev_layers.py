@@ -75,9 +75,11 @@ def test_motion_gets_gradients():
     assert torch.autograd.gradcheck(nn.BEVWarp(RANGE, "cubic"), (bev, motion), fast_mode=True)
 
 
+@pytest.mark.parametrize("channels", [5, 16, 40])
 @pytest.mark.parametrize(
-    ("channels", "dtype", "tolerance"),
-    [(5, torch.float64, 1e-9), (40, torch.float32, 1e-4), (16, torch.float16, 2e-2)],
+    ("dtype", "tolerance"),
+    [(torch.float64, 1e-9), (torch.float32, 1e-4), (torch.float16, 2e-2), (torch.bfloat16, 1e-1)],
+    ids=str,
 )
 def test_bev_pool_matches_the_reference(channels, dtype, tolerance, kernel_device):
     def results(pool, features, depth, points):

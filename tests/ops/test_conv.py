@@ -76,15 +76,16 @@ def test_many_blocks_of_uneven_rows(kernel_device, always_sorted, dtype):
     check(make_map(kernel_device, rows=9001, shape=(20, 40, 40)), 16, 16, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("cuda", ["auto", "mma"])
 @pytest.mark.parametrize(
     ("rows", "channels"),
     [(110_000, 16), (110_000, 32), (110_000, 64), (55_000, 128), (28_000, 192), (28_000, 256)],
 )
-def test_the_tiles_of_large_inputs(gpu, cuda, rows, channels):
+def test_the_tiles_of_large_inputs(gpu, cuda, rows, channels, dtype):
     kernel_map = make_map(gpu, rows=rows, shape=(20, 100, rows // 400))
     with force_kernels(cuda=cuda):
-        check(kernel_map, channels, channels, torch.half)
+        check(kernel_map, channels, channels, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)

@@ -143,7 +143,9 @@ def test_ops_match_their_references(name, dtype, kernel_device):
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sixteen_bit_types(name, dtype, device):
-    for sizes in SIZES[name][0], SIZES[name][1], SIZES[name][-1]:
+    cases = list(SIZES[name])
+    del cases[4:-1]  # the first four and the last have odd widths as well as aligned ones
+    for sizes in cases:
         check(name, OPS[name][2](**sizes), device, dtype)
 
 

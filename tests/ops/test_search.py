@@ -169,6 +169,15 @@ def test_large_cloud(device):
     assert_same(got, expected_picks(xyz, sizes, [3, 80]))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [20_000, 40_000, 70_000])
+def test_sampling_buckets_of_every_size(size, dtype, device):
+    xyz = lidar_like(size).to(dtype)
+    offset, new_offset = ends([size]).to(device), ends([30]).to(device)
+    got = ops.packed_furthest_point_sample(xyz.to(device), offset, new_offset)
+    assert_same(got, expected_picks(xyz, [size], [30]))
+
+
 @pytest.mark.parametrize("k", [0, 1, 31, 32, 33, 64, 128, 129, 400, 450])
 def test_any_k(k, device):
     xyz, queries = KINDS["lattice"](400), KINDS["lattice"](6)

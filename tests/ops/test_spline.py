@@ -226,6 +226,7 @@ def far_apart(x, axis):
     strides[axis] = 2**31 // (x.shape[axis] - 1) + x.numel()
     count = strides[axis] * (x.shape[axis] - 1) + x.numel()
     if x.is_cuda:
+        torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 16 * count:
             pytest.skip("needs 32 GiB of free GPU memory")
         memory = x.new_empty(count)
@@ -251,6 +252,14 @@ def test_offsets_beyond_32_bits(axis, device):
         return bits
 
     assert (offset_bits(x * 0), offset_bits(far_apart(x * 0, axis))) == (32, 64)
+
+
+@pytest.mark.parametrize("name", ["pull", "push", "grad"])
+def test_float64_offsets_beyond_32_bits(name, gpu):
+    shape, options = (3, 5), (3, "dct2", True)
+    x, grid = torch.randn(2, 2, *shape).double(), random_grid(shape, shape).double()
+    got = with_gradients(call, name, far_apart(x.to(gpu), 2), grid.to(gpu), shape, *options)
+    assert_same(got, with_gradients(call_reference, name, x, grid, shape, *options), 1e-12)
 
 
 @pytest.mark.parametrize("order", [0, 1, 2, 3, 6])

@@ -52,7 +52,7 @@ def compare(op, kernel_map, channels, dtype):
 @every_op
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_every_type_and_width(kernel_device, op, dtype):
-    for channels in (1, 7, 24):
+    for channels in (1, 6, 7, 24, 32):
         compare(op, make_map(kernel_device, "strided"), channels, dtype)
 
 
