@@ -11,13 +11,15 @@ from project_files import ROOT
 MEMORY_CAP = 512 << 20  # beyond what the imports take
 
 
-def environment(**variables):
-    paths = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | variables
+def environment(paths=(ROOT, ROOT / "tests"), **variables):
+    """`paths` replace the checkout on the PYTHONPATH. The rest stays: it may hold dependencies."""
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    others = [path for path in inherited if path and Path(path).resolve() != ROOT]
+    return os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, paths), *others])} | variables
 
 
-def run_python(*arguments, cwd=None, timeout=None, check=True, **variables):
-    command, env = [sys.executable, *map(str, arguments)], environment(**variables)
+def run_python(*arguments, cwd=None, timeout=None, check=True, **settings):
+    command, env = [sys.executable, *map(str, arguments)], environment(**settings)
     done = subprocess.run(
         command, cwd=cwd, env=env, timeout=timeout, capture_output=True, text=True, errors="replace"
     )

@@ -29,7 +29,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(sources):
-    run_python("-c", STAND_IN, cwd=sources, PYTHONPATH="")  # the sdist alone must be enough
+    run_python("-c", STAND_IN, cwd=sources, paths=())  # the sdist alone must be enough
     with zipfile.ZipFile(next(sources.glob("dist/*.whl"))) as archive:
         yield archive
 
@@ -60,4 +60,4 @@ def test_installing_keeps_the_users_torch(wheel):
 def test_an_installed_package_finds_its_configs(wheel, tmp_path):
     wheel.extractall(site := str(tmp_path / "site"))
     code = "from mmsparse.engine import config as c; c.load_config('pointpillars_kitti'); print(c)"
-    assert site in run_python("-c", code, cwd=tmp_path, PYTHONPATH=site).stdout
+    assert site in run_python("-c", code, cwd=tmp_path, paths=[site]).stdout

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 from processes import run_python
@@ -9,9 +8,7 @@ from mmsparse.__main__ import main
 
 
 def python(*arguments, paths=(), check=False):
-    return run_python(
-        *arguments, cwd=ROOT, check=check, PYTHONPATH=os.pathsep.join(map(str, paths))
-    )
+    return run_python(*arguments, cwd=ROOT, check=check, paths=paths)
 
 
 def output(*arguments, paths=()):

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from processes import run_python
@@ -19,10 +18,8 @@ TOY = ["--cfg-options", *(f"{key}={value!r}" for key, value in DETECTOR.items())
 
 def tool(name, *arguments, cwd):
     """With the checkout off the PYTHONPATH, since the tools must find one that is not installed."""
-    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    others = os.pathsep.join(path for path in paths if Path(path).resolve() != ROOT)
     script = ROOT / f"tools/{name}.py"
-    return run_python(script, *arguments, cwd=cwd, timeout=300, check=False, PYTHONPATH=others)
+    return run_python(script, *arguments, cwd=cwd, timeout=300, check=False, paths=())
 
 
 def test_the_demo_then_test_from_another_folder(tmp_path):
