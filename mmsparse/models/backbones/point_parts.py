@@ -46,6 +46,9 @@ def drop_rates(highest: float, blocks: int) -> Iterator[float]:
 class TransformerBlock(nn.Module):
     """Attention and an MLP, each after a layer norm. A point skips each with `drop_rate`."""
 
+    ignores_spare_rows = True
+    shields_from_spare_rows = ("norm", "mlp.0", "mlp.1", "mlp.3")
+
     def __init__(
         self, attention: nn.Module, channels: int, mlp_ratio: int, drop_rate: float
     ) -> None:
@@ -60,14 +63,38 @@ class TransformerBlock(nn.Module):
         )
         self.drop_rate = drop_rate
 
-    def forward(self, x: Tensor, neighborhoods: Any) -> Tensor:
-        if not (self.training and self.drop_rate):
-            x = x + self.attention(self.norm(x), neighborhoods)
-            return x + self.mlp(x)
-        keep = 1 - self.drop_rate
-        first, second = x.new_empty(2, len(x), 1).bernoulli_(keep).div_(keep).unbind()
-        x = x.addcmul(self.attention(self.norm(x), neighborhoods), first)
-        return x.addcmul(self.mlp(x), second)
+    def forward(
+        self,
+        x: Tensor,
+        neighborhoods: Any,
+        count: Tensor | None = None,
+        position: tuple[Tensor, nn.LayerNorm] | None = None,
+    ) -> Tensor:
+        """Returns (N, C) features, with zeros in spare rows.
+
+        Args:
+            x: (N, C) features.
+            neighborhoods: What the attention takes after the features.
+            count: (1,) int32: how many leading rows are in use, if the rest are spare.
+            position: (N, C) features and their layer norm, whose result is first added to `x`.
+        """
+
+        def used(rows: Tensor) -> Tensor:
+            if count is None:
+                return rows
+            return rows.where(torch.arange(len(rows), device=rows.device)[:, None] < count, 0)
+
+        def dropped(branch: Tensor) -> Tensor:
+            if not (self.training and self.drop_rate):
+                return used(branch)
+            keep = 1 - self.drop_rate
+            return used(branch) * x.new_empty(len(x), 1).bernoulli_(keep).div_(keep)
+
+        if position is not None:
+            x = x + position[1](used(position[0]))
+        x = used(x)
+        x = x + dropped(self.attention(used(self.norm(x)), neighborhoods))
+        return x + dropped(self.mlp(x))
 
 
 class TransitionUp(nn.Module):
