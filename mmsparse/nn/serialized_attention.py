@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import ops
-from ..ops.runtime.arguments import check_rows, integers
-from ..sparse.point_set import check_cloud_sizes, runs, upload
+from ..ops.attention.gathered_patches import gathered_patch_attention
+from ..ops.runtime.arguments import check_rows, int32s, integers
+from ..sparse.point_set import check_cloud_sizes, upload
 from ..utils.checks import check_count
-
-# Not cuDNN's, which compiles a kernel for each new count of patches.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class SerializedPatches:
@@ -25,47 +23,74 @@ class SerializedPatches:
 
     Args:
         coords: (N, 3) integers, from 0 to below 2^depth.
-        sizes: The rows in each cloud. By default there is one cloud.
+        sizes: The rows in each cloud. By default there is one cloud. As (B,) integers on the device
+            of `coords` they are not checked, and the rows beyond their sum are spare.
         patch_size: The points in a patch.
         order, depth: As in `ops.serialize`.
+
+    Attributes:
+        rows: (N,) integers, the rows along the curve, cloud after cloud.
+        starts: (B + 1,) int32, where each cloud begins in `rows`, and where the last one ends.
+        count: (1,) int32, the rows in use. None if all are.
     """
 
     def __init__(
         self,
         coords: Tensor,
-        sizes: Sequence[int] | None = None,
+        sizes: Sequence[int] | Tensor | None = None,
         patch_size: int = 1024,
         order: str = "z",
         depth: int = 16,
     ) -> None:
-        self.coords, device = integers("coords", coords, ("N", 3)), coords.device
-        self.patch_size = check_count("patch_size", patch_size, 1)
-        counts = np.array([n for n in check_cloud_sizes(sizes, len(coords)) if n], np.int64)
-        width = int(min(patch_size, counts.max(initial=1)))
-        patches, ends = -(counts // -width), counts.cumsum()
-
-        # For each patch, as places in the sorted order: its own first point, and its cloud's span.
-        first, end = np.repeat(ends - counts, patches), np.repeat(ends, patches)
-        own = first + runs(np.zeros_like(patches), patches) * width
-        start = np.maximum(np.minimum(own, end - width), first)
-        slots = np.minimum(start[:, None] + np.arange(width), end[:, None] - 1)
-        kept = runs(np.arange(len(own)) * width + own - start, np.minimum(end - own, width))
-        cloud = np.repeat(np.arange(len(counts)), counts)
-        tables = upload(np.concatenate([slots.ravel(), kept, cloud]), device)
-        places, outputs, clouds = tables.split([slots.size, len(kept), len(cloud)])
-
-        codes = ops.serialize(self.coords, order, depth)
-        if len(counts) << 3 * depth <= 2**63:
-            by_code = codes.add_(clouds, alpha=min(1 << 3 * depth, 2**62)).argsort(stable=True)
+        coords = integers("coords", coords, ("N", 3))
+        counts = None
+        if isinstance(sizes, Tensor) and sizes.device == coords.device:
+            starts = F.pad(integers("sizes", sizes, ("B",)).cumsum(0, dtype=torch.int32), (1, 0))
         else:
-            by_code = codes.argsort(stable=True)
-            by_code = by_code[clouds[by_code].argsort(stable=True)]
-        self._shape = slots.shape
-        self._rows = by_code.index_select(0, places)
-        self._slots = torch.empty_like(by_code).scatter_(0, by_code, outputs)
-        self._filled = None  # (patches, 1, 1, width), where some patches are short
-        if (counts < width).any():
-            self._filled = upload(np.arange(width) < (end - start)[:, None, None, None], device)
+            listed = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+            counts = check_cloud_sizes(listed, len(coords))
+            starts = upload(np.cumsum([0, *counts], dtype=np.int32), coords.device)
+        self._hold(_sorted_rows(coords, starts, order, depth), starts, patch_size, coords)
+        if counts is not None:
+            self.count, self._longest = None, min(patch_size, max([1, *counts]))
+
+    @classmethod
+    def from_order(
+        cls, rows: Tensor, starts: Tensor, patch_size: int = 1024, coords: Tensor | None = None
+    ) -> "SerializedPatches":
+        """Makes patches along an order that is already known. Its values are not checked.
+
+        Args:
+            rows: (N,) integers. The first `starts[-1]` list the rows below that number, cloud after
+                cloud. The other rows are spare, and the other entries are not read.
+            starts: (B + 1,) integers that rise from 0: where each cloud begins in `rows`, and
+                where the last one ends.
+            patch_size: The points in a patch.
+            coords: (N, 3) integers, which only a layer with `position_bias` needs.
+
+        Returns:
+            The patches, which share these tensors.
+        """
+        patches = cls.__new__(cls)
+        patches._hold(rows, starts, patch_size, coords)
+        return patches
+
+    def _hold(self, rows: Tensor, starts: Tensor, patch_size: int, coords: Tensor | None) -> None:
+        self.rows = integers("rows", rows, ("N",))
+        self.starts = int32s("starts", starts, ("B + 1",))
+        self.coords = None if coords is None else integers("coords", coords, (len(rows), 3))
+        self.patch_size = self._longest = check_count("patch_size", patch_size, 1)
+        self.count: Tensor | None = self.starts[-1:]
+
+
+def _sorted_rows(coords: Tensor, starts: Tensor, order: str, depth: int) -> Tensor:
+    codes = ops.serialize(coords, order, depth)
+    rows = torch.arange(len(coords), dtype=torch.int32, device=coords.device)
+    clouds = torch.searchsorted(starts[1:], rows, right=True)  # spare rows are one more
+    if len(starts) << 3 * depth < 2**63:
+        return codes.add_(clouds, alpha=1 << 3 * depth).argsort(stable=True)
+    by_code = codes.argsort(stable=True)
+    return by_code[clouds[by_code].argsort(stable=True)]
 
 
 class SerializedAttention(nn.Module):
@@ -80,6 +105,9 @@ class SerializedAttention(nn.Module):
         patch_size: That of the patches.
         qkv_bias: Whether the projection to queries, keys and values has a bias.
     """
+
+    ignores_spare_rows = True
+    shields_from_spare_rows = ("qkv", "proj")
 
     def __init__(
         self,
@@ -111,27 +139,31 @@ class SerializedAttention(nn.Module):
             raise ValueError(
                 f"patch_size is {patches.patch_size} in the patches, in the layer {self.patch_size}"
             )
-        if check_rows("features", features, len(patches.coords)).shape[1] != self.channels:
+        if check_rows("features", features, len(patches.rows)).shape[1] != self.channels:
             raise ValueError(f"the layer takes {self.channels} channels, got {features.shape[1]}")
-        qkv = self.qkv(features.index_select(0, patches._rows))
-        qkv = qkv.view(*patches._shape, 3, self.num_heads, self.channels // self.num_heads)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-        mask = patches._filled
+        qkv = _on_rows_in_use(self.qkv, features, patches.count)
+        qkv = qkv.unflatten(1, (3, self.num_heads, -1))
+        bias = None
         if self.bias_table is not None:
-            bias = _position_bias(self.bias_table, patches).to(q.dtype)
-            mask = bias if mask is None else bias.where(mask, -math.inf)
-        with sdpa_kernel(_BACKENDS if len(features) else [SDPBackend.MATH]):
-            out = F.scaled_dot_product_attention(q, k, v, mask)
-        out = out.transpose(1, 2).reshape(-1, self.channels)
-        return self.proj(out.index_select(0, patches._slots))
+            if patches.coords is None:
+                raise ValueError("position_bias needs patches that were given coords")
+            bias = partial(_position_bias, self.bias_table, patches.coords)
+        out = gathered_patch_attention(qkv, patches.rows, patches.starts, patches._longest, bias)
+        return _on_rows_in_use(self.proj, out.flatten(1), patches.count)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, num_heads={self.num_heads}, patch_size={self.patch_size}"
 
 
-def _position_bias(table: Tensor, patches: SerializedPatches) -> Tensor:  # -> (T, heads, K, K)
-    reach = table.shape[1] // 2
-    cells = patches.coords.index_select(0, patches._rows).view(*patches._shape, 3)
+def _on_rows_in_use(linear: nn.Module, x: Tensor, count: Tensor | None) -> Tensor:
+    if count is None or not torch.is_grad_enabled():
+        return linear(x)
+    in_use = torch.arange(len(x), device=x.device)[:, None] < count
+    return linear(x.where(in_use, 0)).where(in_use, 0)
+
+
+def _position_bias(table: Tensor, coords: Tensor, rows: Tensor) -> Tensor:  # -> (T, heads, K, K)
+    reach, cells = table.shape[1] // 2, coords[rows]
     x, y, z = (
         F.embedding((axis[:, :, None] - axis[:, None]).clamp_(-reach, reach).add_(reach), entries)
         for axis, entries in zip(cells.unbind(2), table, strict=True)

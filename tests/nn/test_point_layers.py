@@ -226,14 +226,28 @@ def test_serialized_attention(device, order, size, bias, depth):
     compare(device, config, lambda f, x: f(x, patches), formula, (ROWS, 16), dtype=torch.float32)
 
 
-def test_every_point_has_one_place_in_its_own_clouds_patches():
+@pytest.mark.parametrize("bias", [False, True])
+def test_serialized_attention_ignores_spare_rows(device, bias):
     rng = np.random.default_rng(0)
-    for _ in range(40):
+    for _ in range(12):
         sizes, size = rng.integers(0, 12, rng.integers(0, 5)).tolist(), int(rng.integers(1, 9))
-        patches = nn.SerializedPatches(torch.randint(4, (sum(sizes), 3)), sizes, size)
-        assert patches._rows[patches._slots].tolist() == list(range(sum(sizes)))
-        cloud = np.repeat(np.arange(len(sizes)), sizes)[patches._rows.numpy()]
-        assert not np.diff(cloud.reshape(patches._shape)).any()
+        count, spare = sum(sizes), int(rng.integers(0, 12))
+        layer = nn.SerializedAttention(8, 2, size, position_bias=bias).to(device)
+        coords = torch.randint(4, (count + spare, 3), device=device)
+        x, grad = torch.randn(2, count + spare, 8, device=device)
+        x[count:] = grad[count:] = math.nan
+        x.requires_grad_()
+        exact = nn.SerializedPatches(coords[:count], sizes, size)
+        padded = nn.SerializedPatches(coords, torch.tensor(sizes, device=device).int(), size)
+        rows = padded.rows.int()
+        rows[count:] = -7
+        want, inputs = layer(x[:count], exact), [x, *layer.parameters()]
+        wanted = torch.autograd.grad(want, inputs, grad[:count], materialize_grads=True)
+        for patches in padded, nn.SerializedPatches.from_order(rows, padded.starts, size, coords):
+            got = layer(x, patches)
+            torch.testing.assert_close(got[:count], want)
+            found = torch.autograd.grad(got, inputs, grad, materialize_grads=True)
+            torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize(
