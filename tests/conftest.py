@@ -1,5 +1,6 @@
 import contextlib
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,15 @@ def exact_dense_convolution():
     """Dense layers serve as oracles, and cuDNN would round them to TF32."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def new_memory_holds_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*[dD]eterministic")
+        yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -138,11 +138,18 @@ def conv_norm_act(
 
 
 def normalize(
-    x: Tensor, norm: nn.Module, residual: Tensor | None = None, relu: bool = True
+    x: Tensor,
+    norm: nn.Module,
+    residual: Tensor | None = None,
+    relu: bool = True,
+    count: Tensor | None = None,
 ) -> Tensor:
-    """`relu(norm(x) + residual)` on (N, C), in one op unless `norm` is watched or unusual."""
+    """`relu(norm(x) + residual)` on (N, C), in one op unless `norm` is watched or unusual.
+
+    Only that op can leave out the spare rows, which follow the first `count`.
+    """
     state = fusable_norm(norm)
     if state is not None:
-        return batch_norm_act(x, state, residual, relu)
+        return batch_norm_act(x, state, residual, relu, count)
     x = norm(x) if residual is None else norm(x) + residual
     return x.relu() if relu else x

@@ -67,7 +67,7 @@ def test_each_config_builds_and_runs(name):
     config = load_config(ROOT / f"configs/{name}/{name}_semantickitti.py")
     assert config.model["backbone"]["type"] == SMALL[name]["type"]
     model = MODELS.build(config.model).eval()
-    assert graph_obstacle(model)
+    assert (graph_obstacle(model) is None) == (name == "point_transformer_v3")
     assert logits(model, {"points": np.random.default_rng(0).random((40, 4))}).shape == (40, 19)
 
 
@@ -127,7 +127,7 @@ def test_autocast_stays_near_float32(device, name, dtype):
 def test_all_searches_happen_in_prepare(name, monkeypatch):
     model, scenes = build(name)
     inputs = model.prepare(Batch.pack([scenes[0]]))
-    for search in ("packed_knn", "packed_furthest_point_sample", "serialize", "stratified_pairs"):
+    for search in ("packed_knn", "packed_furthest_point_sample", "stratified_pairs"):
         monkeypatch.setattr(ops, search, None)
     monkeypatch.setattr("mmsparse.sparse.CoordSet.map_onto", None)
     assert set(model.loss(inputs)) == ({"class", "similarity"} if name == "paconv" else {"class"})

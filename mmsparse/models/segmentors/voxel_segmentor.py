@@ -85,8 +85,6 @@ class VoxelSegmentor(Model):
             raise ValueError(
                 "decode_head needs a method loss(features, labels), as a SegmentationHead has"
             )
-        if hasattr(self.backbone, "prepare"):
-            self.padding = None
         self.centred = centred
         self.blocks = None
         if block_size is not None:
