@@ -23,6 +23,7 @@ from . import (
     memory,
     networks,
     point_models,
+    point_transformer_v3,
     report,
     search,
     spline,
@@ -46,6 +47,7 @@ GPU_SUITES: dict[str, Any] = {
     **search.GPU_SUITES,
     **spline.GPU_SUITES,
     **point_models.GPU_SUITES,
+    **point_transformer_v3.GPU_SUITES,
     **memory.GPU_SUITES,
 }
 SUITES: dict[str, Any] = GPU_SUITES | {

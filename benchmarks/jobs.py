@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mmsparse.config import tree
 from mmsparse.datasets import SimulatedDataset
 from mmsparse.engine import Trainer, load_config
 from mmsparse.models import Batch
@@ -43,7 +44,9 @@ def data_overrides(setting: Setting, config: Path, folder: str) -> dict[str, Any
     pipeline = load_config(config).resolved()["train_dataset"]["pipeline"]
     if config == SECOND:
         return {"train_dataset": scenes | {"classes": "${classes}", "pipeline": pipeline}}
-    pipeline[0]["transforms"][1]["paste_classes"] = ["Car"]
+    for _, step in tree.walk(pipeline, ""):
+        if isinstance(step, dict) and "paste_classes" in step:
+            step["paste_classes"] = ["Car"]
     scenes |= {"classes": "${classes}", "task": "segmentation", "azimuths": 2048}
     classes = ["Car", "Ground", "Building", "Vegetation"]
     return {"classes": classes, "train_dataset": scenes | {"pipeline": pipeline}}

@@ -1,6 +1,6 @@
 """The steps that a dataset's pipeline can name."""
 
-from mmsparse.datasets.transforms.mixing import LaserMix, PolarMix
+from mmsparse.datasets.transforms.mixing import LaserMix, Mix3D, PolarMix
 from mmsparse.datasets.transforms.objects import JitterObjects, PasteObjects
 from mmsparse.datasets.transforms.points import DropColor, JitterPoints, RandomBlock
 from mmsparse.datasets.transforms.scene import (
@@ -18,6 +18,7 @@ __all__ = [
     "JitterObjects",
     "JitterPoints",
     "LaserMix",
+    "Mix3D",
     "PasteObjects",
     "PolarMix",
     "RandomBlock",

@@ -6,7 +6,13 @@ import numpy as np
 from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset
-from mmsparse.datasets.pipeline import Transform
+from mmsparse.datasets.pipeline import (
+    Pipeline,
+    Transform,
+    apply_transform,
+    build_transforms,
+    prepare_transforms,
+)
 from mmsparse.registry import TRANSFORMS
 from mmsparse.structures import Sample, join_rows, take_boxes, take_points, turn_sample
 from mmsparse.utils.boxes import box_of_points
@@ -112,3 +118,29 @@ class PolarMix(Transform):
             parts.append(dict(objects))
             turn_sample(parts[-1], (third + rng.random()) * 2 * np.pi / 3)
         _join(sample, parts)
+
+
+@TRANSFORMS.register_module()
+class Mix3D(Transform):
+    """Lays another whole scan over the sample, which about doubles its points.
+
+    Args:
+        probability: How often.
+        transforms: What the other scan goes through first: transforms, or their configs.
+    """
+
+    def __init__(self, probability: float = 0.8, transforms: Pipeline = ()) -> None:
+        self.probability = check_fraction("probability", probability)
+        self.transforms = build_transforms(transforms)
+
+    def prepare(self, dataset: LidarDataset) -> None:
+        """Checks that `dataset` has point labels, and lets its own transforms prepare."""
+        self.require(dataset, "point_labels")
+        prepare_transforms(self.transforms, dataset)
+
+    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        if rng.random() < self.probability:
+            other = dataset.load(int(rng.integers(len(dataset))))
+            for transform in self.transforms:
+                other = apply_transform(transform, other, rng, dataset)
+            _join(sample, [dict(sample), other])
