@@ -19,7 +19,7 @@ from ..ops.sparse.coords import (
     reach_sites,
 )
 from ..ops.sparse.kernel_map import KernelMap
-from .kernel_spec import MAX_AXES, KernelSpec, output_shape, per_axis, rules
+from .kernel_spec import MAX_AXES, KernelSpec, output_extents, output_shape, per_axis, rules
 from .room import reserve_rows
 
 
@@ -37,8 +37,11 @@ class CoordSet:
 
     Attributes:
         maps: What `kernel_map` has built: each map and its outputs, or None if those are this set.
+        extents: (B, D) int32 or None: a grid for each sample that only the device knows. Layers
+            make no sites beyond it, as if it were that sample's `spatial_shape`.
     """
 
+    extents: Tensor | None = None
     _maps_onto: "WeakKeyDictionary[CoordSet, dict[KernelSpec, KernelMap]] | None" = None
 
     def __init__(
@@ -97,12 +100,15 @@ class CoordSet:
 
     def with_coords(self, coords: Tensor) -> "CoordSet":
         """Returns a set like this one, but with the rows `coords` (N, 1 + D), taken on trust."""
-        return self._derived(coords, self.spatial_shape or (), self.count)
+        return self._derived(coords, self.spatial_shape or (), self.count, self.extents)
 
-    def _derived(self, coords: Tensor, grid: tuple[int, ...], count: Tensor | None) -> "CoordSet":
+    def _derived(
+        self, coords: Tensor, grid: tuple[int, ...], count: Tensor | None, extents: Tensor | None
+    ) -> "CoordSet":
         other = object.__new__(CoordSet)  # nothing here needs checking
         other.coords, other._grid, other.batch_size = coords, grid, self.batch_size
         other.count, other._unchecked, other._index, other.maps = count, False, None, {}
+        other.extents = extents
         return other
 
     def in_use(self) -> Tensor:
@@ -127,7 +133,7 @@ class CoordSet:
         if self._index is None:
             bounds = (self.batch_size, *self._grid) if self._grid else ()
             self._index = build_index(self.coords, bounds, self.count)
-            if not bounds and (self._unchecked or self.count is not None):
+            if not bounds and self.extents is None and (self._unchecked or self.count is not None):
                 batch = self.coords[:, 0]
                 strays = (batch < 0) | (batch >= self.batch_size)
                 strays = strays if self.count is None else strays & self.in_use()
@@ -223,13 +229,16 @@ class CoordSet:
             coords = reach_sites(self.coords, offsets, stride, divide, bounds, rule.fan_out)
             return CoordSet(coords, shape or None, self.batch_size, check=False)
         index = self.index() if self._unchecked else None
-        ranking = rank_sites(self.coords, rule.to_outputs, bounds, self.count, rule.fan_out, index)
+        extents = None if self.extents is None else output_extents(spec, self.extents)
+        ranking = rank_sites(
+            self.coords, rule.to_outputs, bounds, self.count, rule.fan_out, index, extents
+        )
         if self.count is not None:
             total = ranking.total
-            return self._derived(ranking.sites(reserve_rows(total)), shape, total)
+            return self._derived(ranking.sites(reserve_rows(total)), shape, total, extents)
         rows, verdict = ranking.read()
         self.settle(verdict)
-        return self._derived(ranking.sites(rows), shape, None)
+        return self._derived(ranking.sites(rows), shape, None, extents)
 
 
 def require_same_sites(first: CoordSet, second: CoordSet, who: str) -> None:

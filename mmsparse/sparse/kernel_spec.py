@@ -200,6 +200,24 @@ def output_shape(spec: KernelSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (_extents if tracing() else _checked_extents)(spec, shape)
 
 
+def output_extents(spec: KernelSpec, extents: Tensor) -> Tensor:
+    """`output_shape` for each row of (B, D) int32 `extents`, on their device."""
+    shift, stride = _extent_terms(spec, extents.device)
+    if spec.kind == "transposed":
+        return extents * stride + shift
+    return (extents + shift).div_(stride, rounding_mode="floor")
+
+
+@functools.cache  # never emptied: a CUDA graph may hold the address
+def _extent_terms(spec: KernelSpec, device: torch.device) -> Tensor:
+    axes = len(spec.size)
+    unstrided = spec if spec.kind == "transposed" else spec._replace(stride=(1,) * axes)
+    shift = torch.tensor(_extents(unstrided, (0,) * axes))
+    stride = torch.tensor(spec.stride)
+    shift = shift if spec.kind == "transposed" else shift + stride - 1
+    return torch.stack([shift, stride]).to(device, torch.int32)
+
+
 class Rules(NamedTuple):
     to_inputs: Any  # a Rule, or a PlainRule while tracing
     to_outputs: Any

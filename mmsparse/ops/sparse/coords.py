@@ -143,6 +143,7 @@ def rank_sites(
     count: Tensor | None = None,
     fan_out: int | None = None,  # the most sites that one row can reach; K if not known
     index: Tensor | None = None,  # of `coords`
+    extents: Tensor | None = None,  # (B, D) int32: further bounds, for each sample
 ) -> Ranking:
     """Numbers, by first appearance, the sites within `bounds` that `rule` leads to. No sync."""
     coords, volume = coords.contiguous(), rule.offsets.shape[0]
@@ -150,7 +151,7 @@ def rank_sites(
     if bounds:
         most = min(most, math.prod(bounds))
     words = coords.new_empty((coords.shape[0] * volume + 31) // 32 * 2 + 2)
-    ext.rank_sites(coords, count, *rule, bounds, most, index, words)
+    ext.rank_sites(coords, count, *rule, bounds, most, index, words, extents)
     return Ranking(coords, rule, words)
 
 

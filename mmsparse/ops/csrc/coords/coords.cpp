@@ -105,10 +105,13 @@ void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& of
 
 void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
                 const Ints& stride, bool divide, const Ints& bounds, int64_t most,
-                const Tensor& index, const Tensor& ranking) {
+                const Tensor& index, const Tensor& ranking, const Tensor& extents) {
   Call call("rank_sites", coords);
   SitesJob job = read_sites_job(call, coords, count, offsets, stride, divide, ranking);
   job.bounds = read_bounds(call, bounds, job.coords.columns);
+  call.expect_optional("extents", extents, DType::Int32, {kAny, job.rule.axes});
+  job.extents = extents.as<int>();
+  job.samples = extents ? call.rows(extents).capacity : 0;
   if (index) job.fault = read_index(call, index, coords.shape[0]).entries + (index.shape[0] - 1);
   call.check(most >= 0 && most <= kMaxTableSize, "cannot hold ", most, " sites");
   most = std::min(most, coords.shape[0] * job.rule.volume);

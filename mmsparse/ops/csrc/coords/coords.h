@@ -74,6 +74,8 @@ struct SitesJob {
   Rows rows;
   Rule rule;
   Bounds bounds;
+  const int* extents;  // optional, (samples, axes): each sample's own bounds
+  int samples;
   SiteIndex index;
   uint32_t* owners;  // one bit a candidate, in `words` words
   int* ranks;        // (words + 1,): the owners before each word
@@ -91,8 +93,19 @@ struct SitesJob {
   }
 
   template <int W>
+  MMS_INLINE bool admits(const Site<W>& site) const {
+    if (!extents) return bounds.contain(site);
+    if (!in_range(site.at[0], samples)) return false;
+    const int* own = extents + int64_t(site.at[0]) * rule.axes;
+    bool inside = bounds.contain(site);
+    MMS_UNROLL
+    for (int j = 1; j < W; ++j) inside &= j > rule.axes || in_range(site.at[j], own[j - 1]);
+    return inside;
+  }
+
+  template <int W>
   MMS_INLINE void propose(Site<W> site, int row, int k) const {
-    if (rule.step(site, k) && bounds.contain(site))
+    if (rule.step(site, k) && admits(site))
       index.insert(site, row * rule.volume + k, [&](int id) { return site_of<W>(id); });
   }
 };
@@ -170,7 +183,7 @@ void neighbor_table(const Tensor& queries, const Tensor& count, const Tensor& of
 // most `most`, and the last word of the optional `index` of `coords`.
 void rank_sites(const Tensor& coords, const Tensor& count, const Tensor& offsets,
                 const Ints& stride, bool divide, const Ints& bounds, int64_t most,
-                const Tensor& index, const Tensor& ranking);
+                const Tensor& index, const Tensor& ranking, const Tensor& extents);
 void write_sites(const Tensor& coords, const Tensor& offsets, const Ints& stride, bool divide,
                  const Tensor& ranking, const Tensor& out, const Tensor& first);
 void corner_table(const Tensor& points, const Tensor& sites, const Tensor& index, const Ints& step,
