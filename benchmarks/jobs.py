@@ -1,24 +1,19 @@
-"""Whole jobs: the training loop of tools/train.py, and SECOND from points to boxes."""
+"""The training loop of tools/train.py."""
 
 import copy
-import functools
 import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mmsparse.config import tree
 from mmsparse.datasets import SimulatedDataset
 from mmsparse.engine import Trainer, load_config
-from mmsparse.models import Batch
-from mmsparse.nn import GraphedInference
-from mmsparse.registry import DATASETS, MODELS
+from mmsparse.registry import DATASETS
 
 from .setting import Setting
-from .timing import Row, Step, kernel_spans, wall_ms
+from .timing import Row, Step, kernel_spans
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SECOND = CONFIGS / "second/second_kitti.py"
@@ -84,32 +79,3 @@ def training(setting: Setting) -> Iterator[Row]:
         with closing(Trainer(config)) as trainer:
             data = "real" if "data_root" in overrides else "simulated"
             yield {"case": name, "data": data, "batch": config.batch_size, **_throughput(trainer)}
-
-
-@torch.no_grad()
-def latency(setting: Setting) -> Iterator[Row]:
-    """One front view in float16. Each stage is timed alone, up to the GPU's last kernel."""
-    settings = copy.deepcopy(dict(load_config(SECOND).model))
-    settings["bbox_head"]["score_threshold"] = 0.0  # untrained, it would leave NMS nothing to do
-    model = MODELS.build(settings).cuda().eval()
-    stages = {
-        "pack, copy and voxelise": lambda points: model.voxelize(Batch.pack([{"points": points}])),
-        "sparse encoder": model.middle_encoder,
-        "BEV backbone and neck": lambda bev: model.neck(model.backbone(bev)),
-        "head": model.bbox_head,
-        "decode and NMS": model.bbox_head.decode,
-    }
-    graph = GraphedInference(model)
-    first, *_, last = stages.values()
-    value = points = setting.scans.points["front"]
-    steps: dict[str, Step] = {}
-    with torch.autocast("cuda", torch.float16):
-        for name, stage in stages.items():
-            steps[name] = functools.partial(lambda stage, value, _: stage(value), stage, value)
-            value = stage(value)
-        steps["points to boxes"] = lambda _: model.predict(
-            model.prepare(Batch.pack([{"points": points}]))
-        )
-        steps["points to boxes, as a CUDA graph"] = lambda _: last(graph(first(points)))
-        times = wall_ms(steps, "cuda", setting.repeats)
-    return iter([{"case": name, "ms": ms} for name, ms in times.items()])

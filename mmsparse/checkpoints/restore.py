@@ -47,7 +47,9 @@ def restore_foreign_model(config: RunConfig, checkpoint: StrPath) -> Model:
 def convert_checkpoint(config: RunConfig, checkpoint: StrPath, output: Path) -> Model:
     """Saves that model as a checkpoint of ours."""
     model = restore_foreign_model(config, checkpoint)
-    save_checkpoint(output, {"config": config.source, "state_dict": model.state_dict()})
+    save_checkpoint(
+        output, {"config": config.source, "state_dict": model.state_dict(), "dtype": "float32"}
+    )
     return model
 
 

@@ -29,6 +29,14 @@ def config_parser(name: str, description: str | None) -> argparse.ArgumentParser
     return parser
 
 
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="what a GPU computes in (default: the type that the model was trained in)",
+    )
+
+
 def add_bin_width(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bin-width", type=int, metavar="N", help="how many values a point has in a .bin scan"

@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from mmsparse.cli.errors import describe
-from mmsparse.cli.options import add_bin_width, command_parser
+from mmsparse.cli.options import add_bin_width, add_dtype, command_parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-check", action="store_true", help="take input that is far from the training data")
     add("--list", action="store_true", help="name every file of a folder that is no cloud")
     add_bin_width(parser)
+    add_dtype(parser)
     return parser
 
 
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
     from mmsparse.inference.results import ResultWriter
 
     clouds = find_clouds(args.files, args.list)
-    model = load_model(args.checkpoint, args.config, args.device)
+    model = load_model(args.checkpoint, args.config, args.device, args.dtype)
     out = args.out.expanduser()
     writer = ResultWriter(
         model, clouds, out, args.format, args.min_score, args.pictures, args.bin_width

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmsparse.cli.options import config_parser, overrides_of
+from mmsparse.cli.options import add_dtype, config_parser, overrides_of
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,6 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--no-check", action="store_true", help="score data that predict or init would refuse"
     )
+    add_dtype(parser)
     args = parser.parse_intermixed_args(argv)
     if not args.config and args.checkpoint.endswith((".py", ".json", ".yaml", ".yml")):
         raise ValueError(f"{args.checkpoint} is a config: name the checkpoint after it")
@@ -26,5 +27,5 @@ def main(argv: Sequence[str]) -> int:
         config = load_config(args.config, overrides_of(args))
     else:
         config = load_stored_config(load_checkpoint(args.checkpoint), overrides_of(args))
-    evaluate_checkpoint(config, args.checkpoint, args.work_dir, check=not args.no_check)
+    evaluate_checkpoint(config, args.checkpoint, args.work_dir, not args.no_check, args.dtype)
     return 0

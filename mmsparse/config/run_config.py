@@ -100,10 +100,7 @@ class RunConfig:
 
     def amp_dtype(self, device: torch.device) -> torch.dtype | None:
         """Returns the type to autocast to on `device`. The CPU always computes in float32."""
-        wrapper = self.optim_wrapper or {}
-        mixed = wrapper.get("type") == "AmpOptimWrapper"
-        name = (wrapper.get("dtype") or "float16") if mixed else self.amp
-        return _AMP[name] if device.type == "cuda" else None
+        return amp_type(self.amp, self.optim_wrapper) if device.type == "cuda" else None
 
     def resolved(self) -> dict[str, Any]:
         """Returns every key with the value in force, defaults included."""
@@ -112,6 +109,13 @@ class RunConfig:
 
 
 _SETTINGS = [setting.name for setting in fields(RunConfig)[2:]]
+
+
+def amp_type(amp: str | bool, optim_wrapper: Section | None) -> torch.dtype | None:
+    """The 16-bit type, if any, that these keys of a config ask for."""
+    wrapper = optim_wrapper or {}
+    mixed = wrapper.get("type") == "AmpOptimWrapper"
+    return _AMP[(wrapper.get("dtype") or "float16") if mixed else amp]
 
 
 def choose_device(name: str | None) -> torch.device:

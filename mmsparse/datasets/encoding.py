@@ -56,13 +56,7 @@ class Encoding:
         """(N, fields) float32. Values that are not finite become 0."""
         features = np.empty((count, len(self.fields)), np.float32)
         for column, (key, scale) in enumerate(self.fields.items() if count else ()):
-            values = np.nan_to_num(
-                field_of(fields, key, name).astype(np.float32), posinf=0, neginf=0
-            )
-            if isinstance(scale, str):
-                features[:, column] = (values / (typical_top(values) or 1)).clip(-2, 2)
-            else:
-                features[:, column] = values / scale
+            features[:, column] = scaled(field_of(fields, key, name), scale)
         return features
 
     def magnitudes(self, features: np.ndarray) -> dict[int, tuple[str, np.ndarray]]:
@@ -81,18 +75,23 @@ class Encoding:
         """(3,) the place on the floor of (N, 3) points whose x and y are `centre`."""
         return (origin_above_pits if self.skip_pits else floor_origin)(xyz, centre)
 
-    def origin(self, xyz: np.ndarray, name: str) -> np.ndarray:
+    def origin(self, xyz: np.ndarray) -> np.ndarray:
         """(3,) where the model's frame lies in a cloud that is not cut up."""
         if len(xyz) and self.room:
             return xyz.min(0)
         if len(xyz) and self.recentre:
             return self.floor(xyz, np.percentile(xyz[:, :2], [1, 99], axis=0).mean(0))
-        if len(xyz) and np.abs(xyz).max(1).min() > MAX_COORDINATE:
+        return np.zeros(3)
+
+    def check_frame(self, xyz: np.ndarray, name: str) -> None:
+        """Raises if (N, 3) points stay in their frame, and float32 cannot hold them there."""
+        if not len(xyz) or self.room or self.recentre or self.block_size:
+            return
+        if all(np.abs(part).max(1).min() > MAX_COORDINATE for part in (xyz[:1], xyz)):
             raise ValueError(
                 f"{name} lies more than {MAX_COORDINATE:.0f} from the origin, as projected "
                 "coordinates do, but the model is for clouds around their sensor (recentre=False)"
             )
-        return np.zeros(3)
 
 
 def _is_positive(value: object) -> bool:
@@ -103,6 +102,15 @@ def field_of(fields: Mapping[str, np.ndarray], key: str, name: str) -> np.ndarra
     if key.lower() not in fields:
         raise ValueError(f"{name} has no field {key}, only {', '.join(['x, y, z', *fields])}")
     return fields[key.lower()]
+
+
+def scaled(values: np.ndarray, scale: float | str) -> np.ndarray:
+    """A field's (N,) values as the model gets them. Those that are not finite become 0."""
+    values = values.astype(np.float32)
+    values[~np.isfinite(values)] = 0
+    if isinstance(scale, str):
+        return (values / (typical_top(values) or 1)).clip(-2, 2)
+    return values / scale
 
 
 def typical_top(values: np.ndarray) -> float:

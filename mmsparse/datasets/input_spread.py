@@ -12,7 +12,7 @@ FACTOR = 20  # input that is off by this much is refused
 _FEWEST_POINTS = 100  # fewer say too little
 _FEWEST_ZEROS = 5000  # a crop of a dark object may have no intensity at all
 _SLIMMEST = 200  # height over width; no pole is slimmer
-_SAMPLED, _QUERIES = 2048, 64
+_SAMPLED, _QUERIES = 2048, 32
 WAY_OUT = "or go on regardless with --no-check (check=False)"
 
 
@@ -111,9 +111,16 @@ class InputSpread:
 
 def _looks_like_degrees(xyz: np.ndarray) -> bool:
     """Within their limits, and far higher than wide, as heights are not in degrees."""
-    low, high = np.percentile(xyz[:: len(xyz) // _SAMPLED + 1], [1, 99], axis=0)
+    low, high = _extremes(xyz)
     width, height = (high - low)[:2].max(), (high - low)[2]
     return bool(np.abs([low[:2], high[:2]]).max() <= 360 and 0 < width < height / _SLIMMEST)
+
+
+def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """About the 1st and 99th percentiles along the first axis. `np.percentile` is slow."""
+    ordered = np.sort(np.ascontiguousarray(values[:: len(values) // _SAMPLED + 1].T)).T
+    stray = len(ordered) // 100
+    return ordered[stray].astype(float), ordered[-1 - stray].astype(float)
 
 
 def _range(values: Sequence[float]) -> list[float]:
@@ -124,7 +131,7 @@ def _misfit(values: np.ndarray, low: float, typical: float, high: float) -> floa
     """How many times as large as in training `values` are, if that is too far off."""
     if not typical:
         return None
-    top = typical_top(values[:: len(values) // _SAMPLED + 1])
+    top = float(_extremes(np.abs(values))[1])
     if top >= FACTOR * typical and top > 2 * high:
         return top / typical
     if top * FACTOR > typical or top > low / 2 or not low:
@@ -142,8 +149,13 @@ def point_spacing(xyz: np.ndarray) -> float:
     It is measured in a sample, whose points lie further apart by a known factor on surfaces.
     """
     count = min(len(xyz), _SAMPLED)
-    sample = xyz[np.random.default_rng(0).choice(len(xyz), count, replace=False)]
-    squares = sum((axis[:_QUERIES, None] - axis) ** 2 for axis in sample.T.astype(np.float64))
-    nearest = np.min(squares, axis=1, where=np.greater(squares, 0), initial=np.inf)
-    typical = float(np.median(nearest))
+    rows = np.random.default_rng(0).choice(len(xyz), count, replace=False)
+    axes = xyz[rows].T.astype(np.float64, "C")
+    # Measured from the middle, float32 is enough, and twice as quick.
+    axes = (axes - np.sort(axes)[:, [count // 2]]).astype(np.float32)
+    squares, steps = np.zeros((2, min(count, _QUERIES), count), np.float32)
+    for axis in axes:
+        squares += np.square(np.subtract(axis[:_QUERIES, None], axis, out=steps), out=steps)
+    squares[squares == 0] = np.inf
+    typical = float(np.sort(squares.min(1))[len(squares) // 2])
     return (typical * count / len(xyz)) ** 0.5 if typical < np.inf else 0.0

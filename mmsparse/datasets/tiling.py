@@ -16,8 +16,9 @@ OWN_FLOOR = 0.1  # with more than this share of a cloud beyond it, a tile has an
 SEAM_IOU = 0.1  # boxes of two blocks that overlap more are one object
 
 Output = dict[str, np.ndarray]
-# From rows of the cloud and the origin to measure them from, to results in the cloud's frame.
-Pass = Callable[[np.ndarray | slice, np.ndarray], Output]
+Piece = tuple[np.ndarray | slice, np.ndarray]  # rows of the cloud, and the origin for them
+# Gives each piece's results in the cloud's frame. It may read ahead, to run several at once.
+Pass = Callable[[Iterable[Piece]], Iterator[Output]]
 
 
 def label_in_blocks(xyz: np.ndarray, size: float, floor: Floor, run: Pass, name: str) -> Output:
@@ -46,9 +47,11 @@ def _passes(
     """Each block, measured as in training, with the points around it after its own."""
     blocks = grid.blocks()
     origins = grid.origins(blocks, floor, wide)
-    for number, block in track(blocks.items(), "Predicting blocks"):
-        rows = np.concatenate([block.rows, grid.surroundings(blocks, number, margin)])
-        yield block, run(rows, origins[number])
+    pieces = (
+        (np.concatenate([block.rows, grid.surroundings(blocks, number, margin)]), origins[number])
+        for number, block in blocks.items()
+    )
+    return zip(track(blocks.values(), "Predicting blocks"), run(pieces), strict=True)
 
 
 def detect_in_tiles(
@@ -67,10 +70,10 @@ def detect_in_tiles(
     middle, half = origin[:2] + (low + high) / 2, (high - low) / 2
     beyond = ~_within(xyz, middle, half)
     if not beyond.any():
-        return run(slice(None), origin)
+        return next(run([(slice(None), origin)]))
     if OWN_FLOOR < beyond.mean() < 1:
         origin = floor(xyz[~beyond], origin[:2])
-    first = run(np.flatnonzero(~beyond), origin)
+    first = next(run([(np.flatnonzero(~beyond), origin)]))
     margin = 2 * half * TILE_MARGIN
     step = 2 * (half - margin)
 
@@ -87,18 +90,31 @@ def detect_in_tiles(
 
     own = _within(first["boxes"], middle, step / 2 + margin / 4)
     parts = [take(first, own | ~np.isin(tile_of(first["boxes"]), further))]
-    for one in track(further.tolist(), "Predicting tiles"):
-        shift = np.array([one.real, one.imag]) * step
+    shifts = np.c_[further.real, further.imag] * step
+
+    def piece(one: complex, shift: np.ndarray) -> Piece:
         around = (one + x + y * 1j for x in (-1, 0, 1) for y in (-1, 0, 1))
         rows = np.sort(np.concatenate([rows_of[near] for near in around if near in rows_of]))
         rows = rows[_within(xyz[rows], middle + shift, half)]
-        output = run(rows, floor(xyz[rows], origin[:2] + shift))
+        return rows, floor(xyz[rows], origin[:2] + shift)
+
+    outputs = run(map(piece, further.tolist(), shifts))
+    for shift, output in zip(track(shifts, "Predicting tiles"), outputs, strict=True):
         parts.append(take(output, _within(output["boxes"], middle + shift, step / 2 + margin / 4)))
     return join_boxes(parts)
 
 
 def _within(places: np.ndarray, centre: np.ndarray, half: np.ndarray) -> np.ndarray:
     return np.asarray((np.abs(places[:, :2] - centre) <= half).all(1))
+
+
+def within_range(xyz: np.ndarray, point_range: Sequence[float] | np.ndarray) -> np.ndarray:
+    """(N,) whether each of (N, 3) points lies in a detector's range."""
+    inside = np.ones(len(xyz), bool)
+    for axis in range(3):
+        values = np.ascontiguousarray(xyz[:, axis])  # numpy is slow along a narrow array's rows
+        inside &= (values >= point_range[axis]) & (values < point_range[axis + 3])
+    return inside
 
 
 def take(output: Output, rows: np.ndarray) -> Output:

@@ -22,6 +22,7 @@ from mmsparse.engine.scoring_loop import ScoringLoop
 from mmsparse.engine.trainer import Trainer
 from mmsparse.engine.training_data import dataset_to_test
 from mmsparse.engine.work_dir import locked, metrics_file, newest_state, record_text
+from mmsparse.inference.precision import DTypeName, choose_dtype, trained_dtype
 from mmsparse.registry import default_scope
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.files import StrPath, atomic_write
@@ -102,7 +103,11 @@ class _SaveOnSignal(Hook):
 
 
 def evaluate_checkpoint(
-    config: RunConfig, checkpoint: StrPath, work_dir: StrPath | None = None, check: bool = True
+    config: RunConfig,
+    checkpoint: StrPath,
+    work_dir: StrPath | None = None,
+    check: bool = True,
+    dtype: DTypeName = None,
 ) -> dict[str, Any]:
     """Scores a checkpoint on the config's `val_dataset`.
 
@@ -111,6 +116,7 @@ def evaluate_checkpoint(
         checkpoint: A file that training saved.
         work_dir: Where to write the scores as metrics.json, if anywhere.
         check: Refuse clouds that are far from the training data, and boxes that miss their objects.
+        dtype: As for `load_model`. An override of `amp` chooses it too.
 
     Returns:
         The scores, by name.
@@ -129,6 +135,8 @@ def evaluate_checkpoint(
             dataset = dataset_to_test(config, contents)
         loop = runner._test_loop = ScoringLoop(runner, dataset, "test")
         with ranks.together():
+            known = {} if "amp" in config.overridden else contents
+            loop.dtype = choose_dtype(dtype, runner.device, trained_dtype(config.resolved(), known))
             if check and dist.is_main_process():
                 check_scored_data(dataset, config, runner.model, contents)
         loop.note_overlap(contents)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+import torch
 from mmengine.evaluator import Evaluator
 from mmengine.runner import BaseLoop
 
@@ -12,7 +13,7 @@ from mmsparse.engine import loader, ranks
 from mmsparse.engine.runner import Loader
 from mmsparse.engine.training_data import scores_note
 from mmsparse.evaluation import Metric
-from mmsparse.inference.passes import predict_sample
+from mmsparse.inference.passes import Passes, predict_sample
 from mmsparse.utils.progress import track
 from mmsparse.utils.tables import format_table
 
@@ -26,6 +27,7 @@ class ScoringLoop(BaseLoop):
         super().__init__(runner, Loader(dataset, len(dataset), 1))
         self.stage, self.evaluator = stage, Evaluator(build_section("metric", runner.config.metric))
         self.evaluator.dataset_meta = getattr(dataset, "metainfo", None)
+        self.dtype = runner.amp or torch.float32
         ranks.check(dataset)
 
     def note_overlap(self, checkpoint: Mapping[str, Any]) -> None:
@@ -74,15 +76,11 @@ class ScoringLoop(BaseLoop):
         workers = min(workers, len(indices) // SAMPLES_PER_WORKER)
         samples = loader.evaluation_samples(dataset, indices, workers)
         encoding = encoding_of(config.val_dataset, model)
+        passes = Passes(model, self.dtype, config.cuda_graph)
         progress = track(indices, "Evaluating") if runner.rank == 0 else indices
-        # One at a time: a segmentor's grid, and so its output, depends on the whole batch.
         for index, (_, sample) in enumerate(zip(progress, samples, strict=True)):
             given = {"batch_idx": index, "data_batch": [sample]}
             runner.call_hook(f"before_{self.stage}_iter", **given)
-            try:
-                with runner.autocast():
-                    outputs = [predict_sample(model, sample, encoding)]
-            except FloatingPointError:  # float16 overflows while the norms' statistics lag
-                outputs = [predict_sample(model, sample, encoding)]
+            outputs = [predict_sample(passes, sample, encoding)]
             self.evaluator.process(outputs, [sample])
             runner.call_hook(f"after_{self.stage}_iter", **given, outputs=outputs)

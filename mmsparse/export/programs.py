@@ -90,7 +90,7 @@ def _candidates(model: VoxelDetector, voxels: Any, counted: Tensor) -> Candidate
 
 def trimmed(found: Detections) -> Boxes:
     """The first sample's boxes without their spare rows, as `Detections.trimmed` gives them."""
-    fields = {name: field for name, field in found._asdict().items() if field is not None}
+    fields = found.named()
     labels = asserted(found.labels, fields.pop("finite"), NOT_FINITE)
     rows = (labels[0] >= 0).nonzero()[:, 0]
     return {name: field[0].index_select(0, rows) for name, field in fields.items()}

@@ -1,16 +1,17 @@
 """Inference, kernel maps included, replayed as one CUDA graph with one sync."""
 
-from collections.abc import Hashable, Mapping
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..ops.runtime.precision import autocast_dtype, uses_tf32
+from ..ops.runtime.precision import allows_tf32, autocast_dtype, uses_tf32
 from .capture import capture
 from .obstacles import EagerLog, graph_obstacle
-from .padded_call import PaddedCall, Work
+from .padded_call import HostCall, PaddedCall, Work
 from .padded_inputs import checked_headroom
 from .parts import Parts
 from .snapshot import Snapshot
@@ -22,6 +23,7 @@ class _Graph(NamedTuple):
     call: PaddedCall
     graph: torch.cuda.CUDAGraph
     snapshot: Snapshot
+    device: torch.device
 
 
 class GraphedCall:
@@ -68,14 +70,50 @@ class GraphedCall:
         parts = Parts(inputs, self._padding, with_maps=False)
         first, grids = parts.tensors[0], [sites.spatial_shape for sites in parts.sets]
         key = first.device, autocast_dtype(first), uses_tf32(first), *grids, *parts.layout
+        call = self._replay(key, PaddedCall, work, parts, first.device, lambda: None)
+        return work(inputs) if call is None else call[0].results(parts, call[1])
+
+    def from_host(
+        self, work: Work, inputs: Any, device: torch.device, meanwhile: Callable[[], None]
+    ) -> Any:
+        """Runs `work` on a GPU with one copy of each input, and one of all the results.
+
+        Args:
+            work: The same at every call. It gives dense tensors, which keep their spare rows.
+            inputs: CPU tensors and numbers, in any tuples, lists and mappings.
+            device: The model's.
+            meanwhile: Called once, while the graph runs or else before it is captured.
+
+        Returns:
+            The results as NumPy arrays, or None if the model cannot be replayed.
+        """
+        parts = Parts(inputs, self._padding, with_maps=False)
+        dtype = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = device, dtype, allows_tf32(), *parts.layout
+        call = self._replay(key, HostCall, work, parts, device, meanwhile)
+        return None if call is None else call[0].results(parts, call[1])
+
+    def _replay(
+        self,
+        key: Hashable,
+        kind: type[PaddedCall],
+        work: Work,
+        parts: Parts,
+        device: torch.device,
+        meanwhile: Callable[[], None],
+    ) -> tuple[PaddedCall, list[int]] | None:
+        """The call that now holds the results, and its rows in use. None if there is no graph."""
         found = self._graphs.get(key)
         if found is not None and found.call.inputs.fits(parts):
             found.call.inputs.load(parts)
             found.graph.replay()
+            meanwhile()
             change = found.snapshot.change()  # while the graph runs
             rows = found.call.read_rows(parts)
             if rows is not None and change is None:
-                return found.call.results(parts, rows)
+                return found.call, rows
+        else:
+            meanwhile()
 
         outgrown = ([], []) if found is None else found.call.capacities
         found = None
@@ -84,26 +122,29 @@ class GraphedCall:
         if obstacle is not None:
             self._log.name(obstacle)
             self.clear()
-            return work(inputs)
+            return None
         if len(self._graphs) >= _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         for sites in parts.sets:
             sites.check()
-        found = self._graphs[key] = self._capture(work, parts, outgrown)
-        found.graph.replay()
-        rows = found.call.read_rows(parts)
+        with _recording(device):
+            call = kind(work, parts, self._headroom, outgrown, device)
+            others = (one.graph for one in self._graphs.values() if one.device == device)
+            with capture(next(others, None)) as graph:  # results never stay in a graph's memory
+                call.run(work)
+        self._graphs[key] = _Graph(call, graph, Snapshot(self.model, gradients=False), device)
+        graph.replay()
+        rows = call.read_rows(parts)
         if rows is None:
             raise RuntimeError("the model made other sites when it ran again on one input")
-        return found.call.results(parts, rows)
+        return call, rows
 
-    def _capture(self, work: Work, parts: Parts, outgrown: tuple[list[int], list[int]]) -> _Graph:
-        # Casts that autocast has cached would be freed under the graph.
-        dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-        autocast = torch.autocast("cuda", dtype, enabled, cache_enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), autocast:
-            torch.clear_autocast_cache()
-            with torch.cuda.device(parts.tensors[0].device):
-                call = PaddedCall(work, parts, self._headroom, outgrown)
-                with capture() as graph:
-                    call.run(work)
-        return _Graph(call, graph, Snapshot(self.model, gradients=False))
+
+@contextlib.contextmanager
+def _recording(device: torch.device) -> Iterator[None]:
+    # Casts that autocast has cached would be freed under the graph.
+    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    autocast = torch.autocast("cuda", dtype, enabled, cache_enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), autocast, torch.cuda.device(device):
+        torch.clear_autocast_cache()
+        yield

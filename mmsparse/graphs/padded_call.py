@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -24,6 +25,7 @@ class PaddedCall:
     Args:
         headroom: There is room for this many times the rows that `parts` need.
         outgrown: The `capacities` of a call that proved too small.
+        device: Of the buffers. By default that of the inputs.
 
     Attributes:
         inputs: The buffers.
@@ -36,11 +38,13 @@ class PaddedCall:
         parts: Parts,
         headroom: float,
         outgrown: tuple[list[int], list[int]] = ([], []),
+        device: torch.device | None = None,
     ) -> None:
-        self.inputs = PaddedInputs(parts, headroom, outgrown[0])
+        self.inputs = PaddedInputs(parts, headroom, outgrown[0], device)
         trial, self._mirrored = self.inputs.mirror(parts), self.inputs.mirror(parts)
         self._own_sets = [self.inputs.sets[place] for place in parts.own_sets]
         self._room: list[int] = []
+        self._no_report = parts.tensors[0].new_empty(0, dtype=torch.int32, device=device)
         self.capacities = self.inputs.capacities, self._room
         earlier = iter(outgrown[1])
 
@@ -49,7 +53,10 @@ class PaddedCall:
             return self._room[-1]
 
         with reserving(measure):
-            shapes = _dense_shapes(work(trial))
+            self._check(work(trial), work, parts)
+
+    def _check(self, results: Any, work: Work, parts: Parts) -> None:
+        shapes = _dense_shapes(results)
         if shapes and shapes != (exact := _dense_shapes(work(parts.inputs))):
             raise ValueError(
                 f"a CUDA graph would give dense results of shapes {shapes}, not {exact}; return a"
@@ -68,20 +75,23 @@ class PaddedCall:
             self._leaves, self._nesting = tree_flatten(work(self._mirrored))
         self._counts = [*self.inputs.counts, *totals]
         verdicts = [sites.index()[-1:].view(torch.int32)[:1] for sites in self._own_sets]
-        self._report = torch.cat(totals + verdicts) if totals or verdicts else torch.empty(0)
+        self._report = torch.cat(totals + verdicts) if totals or verdicts else self._no_report
 
     def read_rows(self, parts: Parts) -> list[int] | None:
         """The rows of every set of sites, in one sync, or None if some did not fit.
 
         Raises if the sites of `parts`, which the buffers hold, repeat or lie outside their grid.
         """
-        report = self._report.tolist()
+        report = self._read_report()
         totals, verdicts = report[: len(self._room)], report[len(self._room) :]
         for place, verdict in zip(parts.own_sets, verdicts, strict=True):
             parts.sets[place].settle(verdict)
         if any(total > room for total, room in zip(totals, self._room, strict=True)):
             return None
         return [*map(len, parts.sets), *totals]
+
+    def _read_report(self) -> list[int]:
+        return self._report.tolist()
 
     def results(self, parts: Parts, rows: list[int]) -> Any:
         """Copies of the results, cut to the `rows` in use, and on the sites of `parts` if due."""
@@ -101,6 +111,28 @@ class PaddedCall:
             return value.clone() if isinstance(value, Tensor) else value
 
         return tree_unflatten([copy(leaf) for leaf in self._leaves], self._nesting)
+
+
+class HostCall(PaddedCall):
+    """One whose dense results come to the host as NumPy arrays, in one copy and with spare rows."""
+
+    def _check(self, results: Any, work: Work, parts: Parts) -> None:
+        pass
+
+    def run(self, work: Work) -> None:
+        super().run(work)
+        tensors = [*self._leaves, self._report]
+        self._bytes = torch.cat([one.contiguous().view(-1).view(torch.uint8) for one in tensors])
+        self._layout = np.dtype(
+            [("", str(one.dtype).removeprefix("torch."), tuple(one.shape)) for one in tensors]
+        )
+
+    def _read_report(self) -> list[int]:
+        *self._arrays, report = self._bytes.cpu().numpy().view(self._layout)[0]
+        return report.tolist()
+
+    def results(self, parts: Parts, rows: list[int]) -> Any:
+        return tree_unflatten(self._arrays, self._nesting)
 
 
 def _dense_shapes(results: Any) -> list[tuple[int, ...]]:

@@ -57,6 +57,7 @@ class PaddedInputs:
         parts: The first inputs.
         headroom: Each buffer whose length varies has this many times the rows that it needs.
         outgrown: The `capacities` of buffers that proved too small. None of these will be smaller.
+        device: Of the buffers. By default that of the inputs.
 
     Attributes:
         capacities: The rows of each buffer.
@@ -64,7 +65,13 @@ class PaddedInputs:
         sets: The sets of sites in the latest `mirror`.
     """
 
-    def __init__(self, parts: Parts, headroom: float, outgrown: list[int] | None = None) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        headroom: float,
+        outgrown: list[int] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         if outgrown is None or len(outgrown) != len(parts.tensors):
             outgrown = [0] * len(parts.tensors)
         self._buffers: list[Tensor] = []
@@ -72,14 +79,14 @@ class PaddedInputs:
             shape = list(tensor.shape)
             if fill is not None:
                 shape[0] = max(least, with_headroom(shape[0], headroom))
-            self._buffers.append(tensor.new_zeros(shape))
+            self._buffers.append(tensor.new_zeros(shape, device=device))
         self.capacities = [
             0 if fill is None else len(buffer)
             for buffer, fill in zip(self._buffers, parts.fills, strict=True)
         ]
         self._layout = parts.layout
         self._grids = [sites.spatial_shape for sites in parts.sets]
-        self._counts = parts.tensors[0].new_zeros(len(parts.sets), dtype=torch.int32)
+        self._counts = self._buffers[0].new_zeros(len(parts.sets), dtype=torch.int32)
         self.counts = list(self._counts[:, None])
         self.sets: list[_PaddedSites] = []
         self.load(parts)
@@ -107,7 +114,7 @@ class PaddedInputs:
                 buffer.fill_(fill)  # type: ignore[arg-type]
         for targets, sources in by_type.values():
             if len(targets) == 1:  # quicker, as is `fill_` for a single count
-                targets[0].copy_(sources[0])
+                targets[0].copy_(sources[0], non_blocking=True)
             else:
                 torch._foreach_copy_(targets, sources)
         if len(parts.sets) == 1:

@@ -1,15 +1,25 @@
 """Running a detector of recentred clouds over ground that lies at several heights."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice, tee
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mmsparse.datasets.floors import CELLS, cells_of, ground_map
-from mmsparse.datasets.tiling import Output, Pass, join_boxes, take
+from mmsparse.datasets.tiling import Output, Pass, Piece, join_boxes, take, within_range
 
 AGREEING_CELLS = 5  # of 3 x 3 make level ground; fewer are a pit, an object or a tree
 AROUND_A_BOX = [30, 70]  # percentiles of the ground; a box may stand at any height between
+UP = np.array([0, 0, 1])
+
+
+class _Plan(NamedTuple):
+    rows: np.ndarray | slice
+    origin: np.ndarray
+    ground: np.ndarray  # a map of its heights above the origin
+    floors: np.ndarray  # the heights to run from
 
 
 class HeightCover:
@@ -37,23 +47,32 @@ class HeightCover:
         self._below = min(bottom + slack, -slack)
         self._above = max(top - self._tallest - 2 * slack, slack)
 
-    def __call__(self, rows: np.ndarray | slice, origin: np.ndarray) -> Output:
+    def __call__(self, pieces: Iterable[Piece]) -> Iterator[Output]:
+        ahead, behind = tee(self._plan(*piece) for piece in pieces)
+        outputs = self._run(
+            (plan.rows, plan.origin + floor * UP) for plan in ahead for floor in plan.floors
+        )
+        for plan in behind:
+            yield self._join(plan, list(islice(outputs, len(plan.floors))))
+
+    def _plan(self, rows: np.ndarray | slice, origin: np.ndarray) -> _Plan:
         xyz = self._xyz[rows] - origin
         cells = cells_of(xyz, self._low[:2], self._high[:2])
         ground = ground_map(cells, xyz[:, 2])
         floors = np.array([0, *self._further_floors(ground)])
-        shifts = np.outer(floors, [0, 0, 1])
-        for shift in shifts:
-            seen = ((xyz >= self._low + shift) & (xyz < self._high + shift)).all(1)
+        for shift in np.outer(floors, UP):
+            seen = within_range(xyz, np.concatenate([self._low + shift, self._high + shift]))
             self.seen[rows] |= seen
             self.reached[rows] |= np.isin(cells, cells[seen])
-        if len(floors) == 1:
-            return self._run(rows, origin)
+        return _Plan(rows, origin, ground, floors)
+
+    def _join(self, plan: _Plan, outputs: list[Output]) -> Output:
+        if len(outputs) == 1:
+            return outputs[0]
         parts = []
-        for number, shift in enumerate(shifts):
-            output = self._run(rows, origin + shift)
-            boxes = output["boxes"]
-            suits = self._suited(ground, floors, boxes[:, :2] - origin[:2], boxes[:, 3:5])
+        for number, output in enumerate(outputs):
+            places, sides = output["boxes"][:, :2] - plan.origin[:2], output["boxes"][:, 3:5]
+            suits = self._suited(plan.ground, plan.floors, places, sides)
             suits[:, 0] |= ~suits.any(1)
             parts.append(take(output, suits[:, number]))
         return join_boxes(parts)

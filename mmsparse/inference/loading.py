@@ -12,6 +12,7 @@ from mmsparse.checkpoints.restore import restore_foreign_model, restore_model
 from mmsparse.config import schema, tree
 from mmsparse.config.run_config import RunConfig, choose_device, load_config
 from mmsparse.datasets.input_spread import InputSpread
+from mmsparse.inference.precision import DTypeName, choose_dtype, trained_dtype
 from mmsparse.inference.predictor import Predictor
 from mmsparse.registry import SCOPE, default_scope
 from mmsparse.utils.files import StrPath
@@ -21,6 +22,7 @@ def load_model(
     checkpoint: StrPath,
     config: StrPath | Mapping[str, Any] | RunConfig | None = None,
     device: str | torch.device | None = None,
+    dtype: DTypeName = None,
 ) -> Predictor:
     """Returns a trained model, ready to `predict`. Nothing in the checkpoint is run as code.
 
@@ -29,6 +31,8 @@ def load_model(
         config: By default the one in the checkpoint. Parts of your own need either this, or their
             package imported.
         device: By default the GPU, if there is one.
+        dtype: "float32", "float16" or "bfloat16". By default the type that it was trained in. The
+            CPU computes in float32.
     """
     target = choose_device(None if device is None else str(device))
     foreign = mmdet3d.is_mmdet3d_checkpoint(checkpoint)
@@ -51,4 +55,8 @@ def load_model(
     encoding = schema.encoding_of(
         settings.get("train_dataset") or settings.get("val_dataset"), module
     )
-    return Predictor(module.to(target), encoding, InputSpread.stored_in(contents))
+    dtype = choose_dtype(
+        dtype, target, torch.float32 if foreign else trained_dtype(settings, contents)
+    )
+    spread, cuda_graph = InputSpread.stored_in(contents), settings.get("cuda_graph", True)
+    return Predictor(module.to(target), encoding, spread, dtype, cuda_graph)

@@ -2,23 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import tee
+from typing import Any, overload
 
 import numpy as np
 import torch
 
 from mmsparse.datasets import tiling
-from mmsparse.datasets.encoding import Encoding, localise
+from mmsparse.datasets.encoding import Encoding, scaled
 from mmsparse.datasets.input_spread import WAY_OUT, InputSpread
 from mmsparse.datasets.tiling import Output, Pass
 from mmsparse.inference.heights import HeightCover
-from mmsparse.inference.passes import predict_points
+from mmsparse.inference.inputs import Cloud, as_cloud, finite_rows, fixed_divisors
+from mmsparse.inference.passes import Passes, device_of, moved
+from mmsparse.inference.precision import DTypeName, choose_dtype
 from mmsparse.io import PointCloud, read_points
 from mmsparse.models import Model
 from mmsparse.utils.checks import check_sizes
 from mmsparse.utils.files import StrPath
+
+Points = StrPath | PointCloud | np.ndarray | torch.Tensor
 
 MUCH_OUTSIDE, NEARLY_ALL_OUTSIDE = 0.5, 0.9  # shares of the points: to warn of, and to refuse
 
@@ -55,20 +61,39 @@ class Predictor:
         module: The trained network.
         encoding: How a cloud becomes its input.
         spread: Of the training data. Without it, a cloud's units are not checked.
+        dtype: What the model computes in, by default float32.
+        cuda_graph: False never replays it as a CUDA graph.
 
     Attributes:
-        module: The network, in evaluation mode.
         classes: The names of the labels.
         task: "detection" or "segmentation".
     """
 
     def __init__(
-        self, module: Model, encoding: Encoding, spread: InputSpread | None = None
+        self,
+        module: Model,
+        encoding: Encoding,
+        spread: InputSpread | None = None,
+        dtype: DTypeName = None,
+        cuda_graph: bool = True,
     ) -> None:
-        self.module, self.classes, self.encoding = module.eval(), module.classes, encoding
-        self._spread = spread
-        self._width = module.in_channels - 3 * encoding.room  # of a point as it is given
+        self.classes, self.encoding, self._spread = module.classes, encoding, spread
         self.task = "detection" if hasattr(module, "bbox_head") else "segmentation"
+        self._width = module.in_channels - 3 * encoding.room  # of a point as it is given
+        self._divisors = fixed_divisors(encoding, module.in_channels)
+        self._values = np.array([*(encoding.values or range(len(self.classes))), -1])
+        dtype = choose_dtype(dtype, device_of(module))
+        self._passes = Passes(module.eval(), dtype, cuda_graph, self._divisors)
+
+    @property
+    def module(self) -> Model:
+        """The network, in evaluation mode."""
+        return self._passes.model
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the network computes in on a GPU."""
+        return self._passes.dtype
 
     def read(self, path: StrPath, bin_width: int | None = None) -> PointCloud:
         """Returns the cloud in the file `path`.
@@ -77,45 +102,50 @@ class Predictor:
         """
         return read_points(path, bin_width, usual_width=self.encoding.bin_width)
 
+    @overload
+    def predict(self, points: Points, name: str = ..., **options: Any) -> Prediction: ...
+
+    @overload
     def predict(
+        self, points: Sequence[Points], name: str | Sequence[str] = ..., **options: Any
+    ) -> list[Prediction]: ...
+
+    def predict(  # type: ignore[misc]
         self,
-        points: StrPath | PointCloud | np.ndarray | torch.Tensor,
-        name: str = "the cloud",
+        points: Points | Sequence[Points],
+        name: str | Sequence[str] = "the cloud",
         *,
         divide: Mapping[str, float] | None = None,
         check: bool = True,
-    ) -> Prediction:
-        """Finds the boxes or the point labels of one cloud.
+    ) -> Prediction | list[Prediction]:
+        """Finds the boxes or the point labels of one cloud, or of each in a list.
 
         Args:
             points: A file, a cloud, or an (N, C) array of x, y, z and the fields that the model
-                reads, unscaled.
-            name: For error messages.
+                reads, unscaled. Or a list of those, which a GPU takes several at a time.
+            name: For error messages. A list may have one for each cloud.
             divide: Brings the input to the units of the training data, as `dict(xyz=1000,
                 intensity=255)` does. Boxes come back in the cloud's own units.
             check: Refuse input that is off by a factor of 20 from the training data, or that
                 lies nearly all outside a detector's range.
 
         Returns:
-            G boxes with their scores and labels, or a label for each of the N points.
+            G boxes with their scores and labels, or a label for each of the N points. A list gives
+            a list of those.
         """
         divisors = self.divisors(divide)
-        if isinstance(points, str | os.PathLike):
-            name = os.fspath(points)
-            points = self.read(name)
-        if isinstance(points, PointCloud):
-            xyz, fields, finite = points.xyz, points.fields, None
-            rest = self._zeros(points, name)
-        else:
-            xyz, fields, rest, finite = self._columns(points)
-        fields = {key: v / divisors[key] if key in divisors else v for key, v in fields.items()}
-        features = self.encoding.features(fields, len(xyz), name)
-        unit = divisors.get("xyz", 1)
-        xyz = xyz if unit == 1 else xyz / unit
-        if check and self._spread:
-            self._spread.check(xyz, self.encoding.magnitudes(features), name)
-        output, outside = self._run(xyz, np.concatenate([features, rest], 1), name, check)
-        return replace(self._result(output, unit, finite), outside=outside)
+        several = _is_list_of_clouds(points)
+        sources: Any = points if several else [points]
+        names = [name] if isinstance(name, str) else list(name)
+        if several and isinstance(name, str):
+            names = [f"{name} at index {index}" for index in range(len(sources))]
+        if len(names) != len(sources):
+            raise ValueError(f"there are {len(sources)} clouds and {len(names)} names")
+        clouds = map(partial(self._cloud, divisors), sources, names)
+        recentres = self.task == "detection" and self.encoding.recentre
+        run = self._in_pieces if self.encoding.block_size or recentres else self._whole
+        found = [self._result(*one, divisors.get("xyz", 1)) for one in run(clouds, check)]
+        return found if several else found[0]
 
     def divisors(self, divide: Mapping[str, float] | None) -> dict[str, float]:
         """Returns `divide` in lower case, once it is known to name only inputs of the model."""
@@ -127,64 +157,70 @@ class Predictor:
             (divisors[key.lower()],) = check_sizes(f"the divisor of {key}", [value], 1)
         return divisors
 
-    def _zeros(self, cloud: PointCloud, name: str) -> np.ndarray:
-        if 3 + len(self.encoding.fields) + self.encoding.zeros != self._width:
-            raise ValueError(
-                f"the model takes {self._width} values a point, and its dataset does not say which "
-                f"fields of {name} they are; give it an array"
-            )
-        return np.zeros((len(cloud), self.encoding.zeros), np.float32)
+    def _cloud(self, divisors: Mapping[str, float], points: Points, name: str) -> Cloud:
+        if isinstance(points, str | os.PathLike):
+            name = os.fspath(points)
+            points = self.read(name)
+        return as_cloud(points, name, self.encoding, self._width, divisors)
 
-    def _columns(
-        self, points: Any
-    ) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray, np.ndarray]:
-        """An array's x, y, z, its fields, its further columns, and which of its rows those are."""
-        array = np.asarray(points.detach().cpu().double() if torch.is_tensor(points) else points)
-        width, names = self._width, list(self.encoding.fields)
-        if array.ndim != 2 or array.shape[1] != width or array.dtype.kind not in "fiu":
-            columns = ", ".join(["x, y, z", *names, *["..."] * (width > 3 + len(names))])
-            raise ValueError(
-                f"the model takes (N, {width}) numbers ({columns}), not {array.dtype} {array.shape}"
-            )
-        finite = np.asarray(np.isfinite(array[:, :3]).all(1))
-        array = array[finite]
-        fields = {key.lower(): array[:, column] for column, key in enumerate(names, 3)}
-        rest = np.nan_to_num(array[:, 3 + len(names) :].astype(np.float32), posinf=0, neginf=0)
-        return array[:, :3].astype(np.float64), fields, rest, finite
+    def _whole(self, clouds: Iterator[Cloud], check: bool) -> Iterator[tuple[Cloud, Output, float]]:
+        """Each cloud, its output, and the share of its points outside the model's range."""
+        outside: list[float] = []
 
-    def _result(self, output: Output, unit: float, finite: np.ndarray | None) -> Prediction:
-        labels = output["labels"].astype(np.int64)
+        def job(cloud: Cloud, origin: np.ndarray) -> tuple[dict[str, Any], Callable[[], None]]:
+            sample = cloud.sample(slice(None), origin)
+            return sample, lambda: outside.append(self._inspect(cloud, check))
+
+        ahead, behind = tee((one, self.encoding.origin(one.xyz)) for one in clouds)
+        outputs = self._passes.run(job(*pair) for pair in ahead)
+        for index, (output, (cloud, origin)) in enumerate(zip(outputs, behind, strict=True)):
+            yield cloud, moved(output, origin), outside[index]
+
+    def _inspect(self, cloud: Cloud, check: bool) -> float:
+        """Raises for an unfit cloud. Gives its share outside a range in the sensor's frame."""
+        finite = finite_rows(cloud.table)
+        xyz, table = (one if finite is None else one[finite] for one in (cloud.xyz, cloud.table))
+        encoding = self.encoding
+        if check and self._spread:
+            fields = {
+                place: (name, scaled(values, self._divisors[3 + place]))
+                for place, (name, values) in encoding.magnitudes(table[:, 3:]).items()
+            }
+            self._spread.check(xyz, fields, cloud.name)
+        share = 0.0
+        if self.task == "detection" and not (encoding.recentre or encoding.block_size):
+            measure = partial(check_sensor_frame, name=cloud.name) if check else _share_outside
+            share = measure(self.module, xyz)
+        encoding.check_frame(xyz, cloud.name)
+        return share
+
+    def _in_pieces(
+        self, clouds: Iterator[Cloud], check: bool
+    ) -> Iterator[tuple[Cloud, Output, float]]:
+        """As `_whole`, for a model that sees a part of a cloud at a time."""
+        for cloud in clouds:
+            self._inspect(cloud, check)
+            xyz, name, run = cloud.xyz, cloud.name, partial(self._passes.over_pieces, cloud)
+            if not len(xyz):
+                yield cloud, next(run([(slice(None), np.zeros(3))])), 0.0
+            elif self.task == "detection":
+                yield cloud, *self._detect_everywhere(xyz, run, name, check)
+            else:
+                size: Any = self.encoding.block_size
+                yield cloud, tiling.label_in_blocks(xyz, size, self.encoding.floor, run, name), 0.0
+
+    def _result(self, cloud: Cloud, output: Output, outside: float, unit: float) -> Prediction:
+        labels = output["labels"].astype(np.int64, copy=False)
         if "boxes" in output:
             boxes = output["boxes"] * [*[unit] * 6, 1]
             velocities = output["velocities"] * unit if "velocities" in output else None
-            return Prediction(self.classes, labels, boxes, output["scores"], velocities)
-        if finite is not None:
-            found, labels = labels, np.full(len(finite), -1)
-            labels[finite] = found
-        values = np.array([*(self.encoding.values or range(len(self.classes))), -1])
-        return Prediction(self.classes, labels, values=values[labels])
-
-    def _run(
-        self, xyz: np.ndarray, features: np.ndarray, name: str, check: bool
-    ) -> tuple[Output, float]:
-        """The model's output, and the share of the points that lie outside its range."""
-
-        def run(rows: np.ndarray | slice, origin: np.ndarray) -> Output:
-            points = localise(xyz[rows], features[rows], origin)
-            return predict_points(self.module, points, origin, name)
-
-        size, detects = self.encoding.block_size, self.task == "detection" and len(xyz) > 0
-        if detects and (size or self.encoding.recentre):
-            return self._detect_everywhere(xyz, run, name, check)
-        if size and len(xyz):
-            return tiling.label_in_blocks(xyz, size, self.encoding.floor, run, name), 0.0
-        if detects and check:
-            check_sensor_frame(self.module, xyz, name)
-        origin = self.encoding.origin(xyz, name)
-        if self.encoding.room:
-            shares = (xyz - origin) / (xyz - origin).max(0, initial=1e-6)
-            features = np.concatenate([features, shares.astype(np.float32)], 1)
-        return run(slice(None), origin), _share_outside(self.module, xyz) if detects else 0.0
+            return Prediction(
+                self.classes, labels, boxes, output["scores"], velocities, None, outside
+            )
+        if cloud.kept is not None:
+            found, labels = labels, np.full(len(cloud.kept), -1)
+            labels[cloud.kept] = found
+        return Prediction(self.classes, labels, values=self._values.take(labels))
 
     def _detect_everywhere(
         self, xyz: np.ndarray, run: Pass, name: str, check: bool
@@ -194,7 +230,7 @@ class Predictor:
         if size := self.encoding.block_size:
             output = tiling.detect_in_blocks(xyz, size, bounds, self.encoding.floor, cover, name)
         else:
-            origin = self.encoding.origin(xyz, name)
+            origin = self.encoding.origin(xyz)
             output = tiling.detect_in_tiles(xyz, origin, bounds, self.encoding.floor, cover, name)
         unreached = 1 - cover.reached.mean()
         # A range that begins above the floor is meant to leave most of a cloud out.
@@ -207,13 +243,21 @@ class Predictor:
         return output, 1 - float(cover.seen.mean())
 
 
+def _is_list_of_clouds(points: Any) -> bool:
+    """A list of rows of numbers is one cloud."""
+    if not isinstance(points, list | tuple):
+        return False
+    first = points[0] if points else ""
+    return isinstance(first, str | os.PathLike | PointCloud) or np.ndim(first) >= 2
+
+
 def _share_outside(model: Any, xyz: np.ndarray) -> float:
-    inside = ((xyz >= model.point_range[:3]) & (xyz < model.point_range[3:])).all(1)
-    return 1 - float(inside.mean()) if len(xyz) else 0.0
+    inside = np.count_nonzero(tiling.within_range(xyz, model.point_range))
+    return 1 - inside / len(xyz) if len(xyz) else 0.0
 
 
-def check_sensor_frame(model: Any, xyz: np.ndarray, name: str) -> None:
-    """Raises if nearly all of (N, 3) points lie outside a detector's range, and warns of most."""
+def check_sensor_frame(model: Any, xyz: np.ndarray, name: str) -> float:
+    """The share of (N, 3) points outside a detector's range. Nearly all raises, and most warns."""
     share = _share_outside(model, xyz)
     where = f"outside the model's range, {list(model.point_range)}"
     if share >= NEARLY_ALL_OUTSIDE:
@@ -222,4 +266,5 @@ def check_sensor_frame(model: Any, xyz: np.ndarray, name: str) -> None:
             f"frame: move the cloud there, train with recentre=True, {WAY_OUT}"
         )
     if share > MUCH_OUTSIDE:  # without the name, so that a recording warns once
-        warnings.warn(f"over half of a cloud lies {where}; nothing is found there", stacklevel=4)
+        warnings.warn(f"over half of a cloud lies {where}; nothing is found there", stacklevel=2)
+    return share

@@ -62,6 +62,35 @@ class Model(nn.Module, ABC):
     def predict(self, inputs: Any) -> list[dict[str, np.ndarray]]:
         """Returns one prediction for each sample of the prepared `inputs`, as named arrays."""
 
+    def predicts_padded(self) -> bool:
+        """Whether `predict_padded` and `unpadded` together give what `prepare` and `predict` do."""
+        return False
+
+    def predict_padded(
+        self, points: Tensor, batch_index: Tensor | None, batch_size: int
+    ) -> dict[str, Tensor]:
+        """All the way from points to results with no sync, for a CUDA graph.
+
+        Args:
+            points: (P, C) on the model's device. A row whose x, y or z is not finite is spare.
+            batch_index: (P,) int32, each point's sample, never falling. None is for a single cloud.
+            batch_size: The number of samples, of which the last may be empty.
+
+        Returns:
+            Tensors whose shapes depend on no value.
+        """
+        raise NotImplementedError
+
+    def unpadded(
+        self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int]
+    ) -> list[dict[str, np.ndarray]]:
+        """Returns the predictions in the `arrays` of `predict_padded`, for clouds of `sizes` rows.
+
+        It raises a FloatingPointError after an overflow, and a ValueError for a cloud that
+        `prepare` would refuse.
+        """
+        raise NotImplementedError
+
     def _points(self, batch: Batch) -> Tensor:
         points = batch["points"]
         if points.shape[1] != self.in_channels:
@@ -70,6 +99,12 @@ class Model(nn.Module, ABC):
                 f"sample {batch.ids[0]} has {points.shape[1]}"
             )
         return points
+
+
+def keeps(module: nn.Module, owner: type, *methods: str) -> bool:
+    """Whether `module` has these `methods` of its class `owner`, and no replacement of one."""
+    kind, own = type(module), vars(module)
+    return all(name not in own and getattr(kind, name) is getattr(owner, name) for name in methods)
 
 
 def build_model(section: Mapping[str, Any] | None) -> Model:

@@ -237,12 +237,12 @@ def test_a_file_says_where_predict_puts_the_floor_of_a_block(folder, monkeypatch
     predictor = Predictor(load_model(folder / name, device="cpu").module, Encoding(block_size=10))
     floors = []
 
-    def noting(module, points, origin, name):
+    def noting(cloud, rows, origin):
         floors.append(origin[2])
-        return predict_points(module, points, origin, name)
+        return sample(cloud, rows, origin)
 
-    predict_points = inference.predictor.predict_points
-    monkeypatch.setattr(inference.predictor, "predict_points", noting)
+    sample = inference.inputs.Cloud.sample
+    monkeypatch.setattr(inference.inputs.Cloud, "sample", noting)
     predictor.predict(np.array([[0, 0, 1, 0], [19, 0, 5, 0]]))
     assert floors == [1, floor]
     assert ("neighbours" in describe(predictor)["steps"][-1]) == (floor == 1)

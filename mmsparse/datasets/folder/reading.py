@@ -105,7 +105,8 @@ class Reader:
             return Piece(origin, points, moved(boxes[own], origin), kept, velocities[own])
 
         if self.encoding.block_size is None:
-            return [piece(self.encoding.origin(xyz, name), slice(None), slice(None))], digest
+            self.encoding.check_frame(xyz, name)
+            return [piece(self.encoding.origin(xyz), slice(None), slice(None))], digest
         grid = BlockGrid(xyz, self.encoding.block_size, name)
         cells, box_cells = grid.cell_of(xyz), grid.cell_of(boxes)
         if len(boxes):  # an object stays whole, in the block of its centre

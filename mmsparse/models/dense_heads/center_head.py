@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
@@ -73,7 +74,8 @@ class CenterHead(BoxHead):
     step: Tensor
     cells: Tensor
     channel_of_label: Tensor
-    label_of_channel: Tensor
+    channels_of_task: Tensor
+    labels_of_task: Tensor
     task_of_channel: Tensor
     value_weights: Tensor
 
@@ -120,12 +122,15 @@ class CenterHead(BoxHead):
 
         cells = np.array(map_shape[::-1])  # x, y
         origin = np.array(point_range[:2], float)
+        heat_maps = list(torch.arange(len(labels)).split([len(task) for task in self.tasks]))
         buffers = {
             "origin": torch.tensor(origin).float(),
             "step": torch.tensor((point_range[3:5] - origin) / cells).float(),
             "cells": torch.tensor(cells),
             "channel_of_label": torch.tensor(np.argsort(labels)),
-            "label_of_channel": torch.tensor(labels),
+            # A narrow task is filled up with a channel past the last, which never scores.
+            "channels_of_task": pad_sequence(heat_maps, True, len(labels)),
+            "labels_of_task": pad_sequence([torch.tensor(task) for task in self.tasks], True),
             "task_of_channel": torch.tensor([i for i, task in enumerate(self.tasks) for _ in task]),
             "value_weights": torch.tensor([weights[0]] * 8 + [weights[1]] * 2 * velocity),
         }
@@ -238,24 +243,18 @@ class CenterHead(BoxHead):
 
     def find_boxes(self, outputs: Tensor, count: int) -> Candidates:
         """Returns the `count` best (cell, class) pairs of `outputs`, in a group for each task."""
-        widths, columns = [len(task) for task in self.tasks], self.map_shape[1]
-        parts = outputs.flatten(1, 2).split(widths + [self.num_values] * len(widths), 2)
-        count = min(count, math.prod(self.map_shape) * max(widths))
-        picked = []
-        for task, width in enumerate(widths):
-            heat, values = parts[task].flatten(1), parts[len(widths) + task]
-            picks = heat.topk(min(count, heat.shape[1]), sorted=False).indices
-            picks = picks.sort().values  # equal scores go to the lower cell, on any device
-            logits = heat.gather(1, picks)
-            if spare := count - picks.shape[1]:  # a small map has too few for a narrow task
-                picks, logits = F.pad(picks, (0, spare)), F.pad(logits, (0, spare), value=_NO_SCORE)
-            cells = picks // width
-            values = values.gather(1, cells[..., None].expand(-1, -1, self.num_values))
-            numbers = torch.cat([logits[..., None], values], 2)
-            picked.append((cells, picks % width + sum(widths[:task]), numbers))
-        cells, channels, numbers = (torch.stack(part, 1) for part in zip(*picked, strict=True))
+        maps, columns = outputs.flatten(1, 2), self.map_shape[1]
+        tasks, width = self.channels_of_task.shape
+        heat = F.pad(maps[..., : self.num_classes], (0, 1), value=_NO_SCORE)
+        heat = heat[..., self.channels_of_task].transpose(1, 2).flatten(2)  # (B, tasks, pairs)
+        picks = heat.topk(min(count, heat.shape[2]), sorted=False).indices
+        picks = picks.sort().values  # equal scores go to the lower cell, on any device
+        cells, task = picks // width, torch.arange(tasks, device=picks.device)[:, None]
+        values = maps[..., self.num_classes :].unflatten(2, (tasks, -1)).transpose(1, 2)
+        values = values.gather(2, cells[..., None].expand(-1, -1, -1, self.num_values))
 
-        numbers, labels = numbers.float(), self.label_of_channel[channels]
+        numbers = torch.cat([heat.gather(2, picks)[..., None], values], 3).float()
+        labels = self.labels_of_task[task, picks % width]
         corners = torch.stack([cells % columns, cells // columns], 3) * self.step + self.origin
         boxes = self.bbox_coder.decode(numbers[..., 1:9], corners, self.step).float()
         scores = checked_scores(numbers[..., :1], numbers)[..., 0]

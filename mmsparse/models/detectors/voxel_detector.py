@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from mmsparse import ops
-from mmsparse.models.base import Model, build_part
+from mmsparse.models.base import Model, build_part, keeps
 from mmsparse.models.dense_heads.base import BoxHead
 from mmsparse.models.encoders.base import Encoder, Pillars
 from mmsparse.models.parts import FeatureLayout, Features, Scale, build_as, part_class
 from mmsparse.models.roi_heads.base import FirstStage, RawPoints, RoIHead
-from mmsparse.models.task_modules.suppression import Detections
+from mmsparse.models.task_modules.suppression import Detections, trim
 from mmsparse.ops.points.voxel_grid import voxel_grid
-from mmsparse.ops.points.voxels import MAX_POINTS
+from mmsparse.ops.points.voxels import MAX_POINTS, Voxels, group_voxels
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
+from mmsparse.sparse.room import reserve_rows
 from mmsparse.structures.batch import Batch
 from mmsparse.utils.checks import check_count, check_point_range, check_sizes
 
@@ -178,20 +179,21 @@ class VoxelDetector(Model):
         Returns:
             What the encoder takes.
         """
-        pillars = self.middle_encoder.takes == "pillars"
-        voxels = ops.voxelize(
-            points,
-            batch_index,
-            self.voxel_size,
-            self.point_range,
-            self.max_points,
-            self.max_voxels if self.training else MAX_POINTS,
-            batch_size,
-            reduce=None if pillars else "mean",
-        )
-        if pillars:
+        voxels = ops.voxelize(points, batch_index, *self._voxel_settings(batch_size))
+        return self._for_encoder(voxels, batch_size)
+
+    def _voxel_settings(self, batch_size: int) -> tuple[Any, Any, int, int, int, str | None]:
+        most = self.max_voxels if self.training else MAX_POINTS
+        reduce = None if self.middle_encoder.takes == "pillars" else "mean"
+        return self.voxel_size, self.point_range, self.max_points, most, batch_size, reduce
+
+    def _for_encoder(
+        self, voxels: Voxels, batch_size: int, count: Tensor | None = None
+    ) -> SparseTensor | Pillars:
+        if self.middle_encoder.takes == "pillars":
             return Pillars(*voxels, batch_size)
-        sites = CoordSet(voxels.coords, self.middle_encoder.spatial_shape, batch_size, check=False)
+        shape = self.middle_encoder.spatial_shape
+        sites = CoordSet(voxels.coords, shape, batch_size, check=False, count=count)
         return SparseTensor(voxels.features, sites)
 
     def prepare(self, batch: Batch) -> DetectorInputs:
@@ -272,6 +274,29 @@ class VoxelDetector(Model):
             return self.detect(inputs).trimmed()
         with torch.no_grad():
             return self.bbox_head.decode(self(inputs.voxels))
+
+    def predicts_padded(self) -> bool:
+        """Returns true for one stage on a dense map, unless a step of `predict` is replaced."""
+        return (
+            self.roi_head is None
+            and self.bbox_head.takes == "map"
+            and keeps(self.bbox_head, BoxHead, "decode")
+            and keeps(self, VoxelDetector, "prepare", "predict", "voxelize", "voxelize_points")
+        )
+
+    def predict_padded(
+        self, points: Tensor, batch_index: Tensor | None, batch_size: int
+    ) -> dict[str, Tensor]:
+        """Returns the fields of `Detections` for `points`, `batch_index` and `batch_size`."""
+        settings = self._voxel_settings(batch_size)
+        voxels, count = group_voxels(points, batch_index, *settings, reserve=reserve_rows)
+        return self.bbox_head.detect(self(self._for_encoder(voxels, batch_size, count))).named()
+
+    def unpadded(
+        self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int]
+    ) -> list[dict[str, np.ndarray]]:
+        """Returns the boxes in `arrays` for each of the clouds of `sizes`, as `predict` does."""
+        return trim(arrays)[: len(sizes)]
 
 
 def _joined_padding(*parts: Encoder | BoxHead | RoIHead | None) -> dict[str, float]:

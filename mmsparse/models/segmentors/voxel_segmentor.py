@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from mmsparse import ops
-from mmsparse.models.base import Model, build_part
+from mmsparse.models.base import Model, build_part, keeps
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.segmentors.blocks import Blocks
+from mmsparse.models.segmentors.padded_voxels import cloud_bounds, distinct_sites
 from mmsparse.nn import prefetch_maps
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.structures.batch import Batch
 from mmsparse.utils.checks import check_sizes
+
+_OVERFLOWED = -2  # in place of a label
 
 
 class SegmentorInputs(NamedTuple):
@@ -34,7 +37,7 @@ class VoxelSegmentor(Model):
 
     Voxels lie on a grid of (x, y, z) that starts at each cloud's lowest corner. The backbone
     is given `in_channels`, maps a SparseTensor to one on the same sites and has `out_channels`.
-    If it has a `stride`, the grid is at least that large.
+    If it has a `stride`, the grid is at least that large; if a `max_extent`, at most that.
 
     A backbone with a `prepare(voxels)` is called with that method's result as a second argument,
     and is never replayed as a CUDA graph. One with a `penalties()` adds those terms to the loss.
@@ -108,16 +111,21 @@ class VoxelSegmentor(Model):
     def _grids(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's lowest cell and its extent in cells, both (B, 3)."""
         # Rounding keeps order, so the bounds found on the host give the grid without a sync.
-        low, high = np.round(batch.bounds / np.array(self.voxel_size, np.float32)).swapaxes(0, 1)
+        bounds = torch.from_numpy(batch.bounds)
+        low, high = self._cells(bounds, bounds.new_tensor(self.voxel_size)).numpy().swapaxes(0, 1)
         extents = high - low + 1
         for name, extent in zip(batch.ids, extents, strict=True):
             if not np.isfinite(extent).all():
                 raise ValueError(f"sample {name} has points that are not finite")
-            if extent.max() > MAX_EXTENT:
-                raise ValueError(
-                    f"sample {name} spans {extent.max():.0f} voxels; the limit is {MAX_EXTENT}"
-                )
+            self._check_extent(f"sample {name}", extent.max())
         return low, extents
+
+    def _check_extent(self, name: str, voxels: float) -> None:
+        if voxels > (most := getattr(self.backbone, "max_extent", MAX_EXTENT)):
+            raise ValueError(f"{name} spans {voxels:.0f} voxels; the limit is {most}")
+
+    def _cells(self, xyz: Tensor, size: Tensor) -> Tensor:
+        return (xyz / size).round_()
 
     def _voxelize(self, batch: Batch) -> SegmentorInputs:
         low, extents = self._grids(batch)
@@ -127,7 +135,7 @@ class VoxelSegmentor(Model):
         batch = batch.to(self.cell.device)
         points, sample = self._points(batch), batch["batch_index"]
         corner = torch.from_numpy(low).to(points.device).index_select(0, sample)
-        cells = (points[:, :3] / self.cell).round_().sub_(corner).int()
+        cells = self._cells(points[:, :3], self.cell).sub_(corner).int()
         coords, first, inverse = ops.unique_coords(torch.cat([sample[:, None], cells], 1))
         sites = CoordSet(coords, shape, len(batch), check=False)
         labels = batch["point_labels"].index_select(0, first) if self.training else None
@@ -167,18 +175,79 @@ class VoxelSegmentor(Model):
                 {"labels": self._label_in_blocks(name, cloud.numpy())}
                 for name, cloud in zip(inputs.ids, clouds, strict=True)
             ]
-        best, labels = self(inputs.voxels, inputs.geometry).detach().max(1)
-        labels = labels.masked_fill_(~best.isfinite(), -1).index_select(0, inputs.point_voxel).cpu()
-        if (labels < 0).any():
-            raise FloatingPointError(NOT_FINITE)
-        return [{"labels": part.numpy()} for part in labels.split(inputs.sizes)]
+        labels = _best_classes(self(inputs.voxels, inputs.geometry))
+        return _by_cloud(labels.index_select(0, inputs.point_voxel).cpu().numpy(), inputs.sizes)
+
+    def predicts_padded(self) -> bool:
+        """Returns true without blocks, unless the backbone's `prepare` may sync."""
+        syncs = hasattr(self.backbone, "prepare") and not vars(type(self.backbone)).get(
+            "ignores_spare_rows"
+        )
+        return (
+            self.blocks is None and not syncs and keeps(self, VoxelSegmentor, "prepare", "predict")
+        )
+
+    def predict_padded(
+        self, points: Tensor, batch_index: Tensor | None, batch_size: int
+    ) -> dict[str, Tensor]:
+        """Labels `points`, each on the grid that its cloud would have alone.
+
+        Args:
+            points, batch_index, batch_size: As for any `Model`.
+
+        Returns:
+            `labels` (P,), with -1 in spare rows, and the grids' `extents` (B, 3).
+        """
+        xyz = points[:, :3]
+        spare = (xyz - xyz).sum(1).isnan()
+        sample = -spare.int() if batch_index is None else batch_index.masked_fill(spare, -1)
+        low, high = cloud_bounds(xyz, sample, batch_size)
+        corner = self._cells(low, self.cell)
+        extents = self._cells(high, self.cell).sub_(corner).add_(1)
+        least = getattr(self.backbone, "stride", 1)
+        grids = extents.nan_to_num(MAX_EXTENT).clamp_(least, MAX_EXTENT).int()
+
+        def of_sample(values: Tensor, samples: Tensor) -> Tensor:
+            return values if batch_index is None else values.index_select(0, samples.clamp_min(0))
+
+        cells = self._cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
+        sites, first, inverse = distinct_sites(torch.cat([sample[:, None], cells], 1), grids)
+        features = points.index_select(0, first)
+        if self.centred:
+            features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
+        labels = _best_classes(self(SparseTensor(features, sites)))
+        labels = labels.index_select(0, inverse.clamp_min(0)).masked_fill_(spare, -1)
+        return {"labels": labels, "extents": extents}
+
+    def unpadded(
+        self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int]
+    ) -> list[dict[str, np.ndarray]]:
+        """Returns the labels in `arrays` for each of the clouds of `sizes`, as `predict` does."""
+        self._check_extent("a cloud", np.nan_to_num(arrays["extents"], nan=np.inf).max())
+        return _by_cloud(arrays["labels"], sizes)
+
+    def point_logits(self, batch: Batch) -> Tensor:
+        """Returns the logits (P, classes) of the points of `batch`, with no cutting into blocks."""
+        inputs = self._voxelize(batch)
+        return self(inputs.voxels, inputs.geometry).index_select(0, inputs.point_voxel)
 
     @torch.no_grad()
     def _label_in_blocks(self, name: str, points: np.ndarray) -> np.ndarray:
         def logits_of(clouds: Sequence[np.ndarray]) -> Tensor:
-            inputs = self._voxelize(Batch.pack([{"id": name, "points": one} for one in clouds]))
-            return self(inputs.voxels, inputs.geometry).index_select(0, inputs.point_voxel)
+            return self.point_logits(Batch.pack([{"id": name, "points": one} for one in clouds]))
 
         if self.blocks is None or self.training:
             raise ValueError("predict takes what prepare gave, in the same mode")
         return self.blocks.label(points, len(self.classes), logits_of)
+
+
+def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,) int32
+    best, labels = logits.detach().max(1)
+    return labels.int().masked_fill_((best - best).isnan(), _OVERFLOWED)
+
+
+def _by_cloud(labels: np.ndarray, sizes: Sequence[int]) -> list[dict[str, np.ndarray]]:
+    *parts, _ = np.split(labels, np.cumsum(sizes))
+    if any(part.min(initial=0) == _OVERFLOWED for part in parts):
+        raise FloatingPointError(NOT_FINITE)
+    return [{"labels": part.astype(np.int64)} for part in parts]

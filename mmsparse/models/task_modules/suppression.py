@@ -1,5 +1,6 @@
 """From a head's candidate boxes to its detections, on tensors of fixed shape and without a sync."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -62,15 +63,21 @@ class Detections(NamedTuple):
         Raises:
             FloatingPointError: If the model's outputs were not finite.
         """
-        arrays = {
-            name: field.cpu().numpy() for name, field in self._asdict().items() if field is not None
-        }
-        if not arrays.pop("finite").all():
-            raise FloatingPointError(NOT_FINITE)
-        return [
-            {name: array[sample][used] for name, array in arrays.items()}
-            for sample, used in enumerate(arrays["labels"] >= 0)
-        ]
+        return trim({name: field.cpu().numpy() for name, field in self.named().items()})
+
+    def named(self) -> dict[str, Tensor]:
+        """Returns the fields that are not None, by name."""
+        return {name: field for name, field in self._asdict().items() if field is not None}
+
+
+def trim(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """`Detections.trimmed`, of its named fields on the host."""
+    if not arrays["finite"].all():
+        raise FloatingPointError(NOT_FINITE)
+    return [
+        {name: array[sample][used] for name, array in arrays.items() if name != "finite"}
+        for sample, used in enumerate(arrays["labels"] >= 0)
+    ]
 
 
 class Suppression(NamedTuple):

@@ -1,6 +1,6 @@
 """Turning points into voxels. Sizes and ranges are (x, y, z); coordinates come out as (z, y, x)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,26 @@ def voxelize(
         The `features` (V, max_points, C) or (V, C), `coords` (V, 4) and `num_points` (V,) of the V
         voxels that hold a point.
     """
+    settings = voxel_size, point_range, max_points, max_voxels, batch_size, reduce
+    return group_voxels(points, batch_index, *settings)[0]
+
+
+def group_voxels(
+    points: Tensor,
+    batch_index: Tensor | None,
+    voxel_size: Sequence[float],
+    point_range: Sequence[float],
+    max_points: int,
+    max_voxels: int,
+    batch_size: int,
+    reduce: str | None,
+    reserve: Callable[[Tensor], int] | None = None,
+) -> tuple[Voxels, Tensor]:
+    """`voxelize`, and the (1,) int32 number of voxels.
+
+    With `reserve`, which makes a number of rows of that, it does not wait for the device. Spare
+    rows then have zeros in `coords` and `num_points`.
+    """
     if reduce not in (None, "mean"):
         raise ValueError(f"reduce must be None or 'mean', got {reduce!r}")
     grid, values = voxel_grid(voxel_size, point_range), reals("points", points, ("N", "C"))
@@ -93,15 +113,15 @@ def voxelize(
         raise ValueError(f"voxels can be padded to a max_points of at most {_MAX_PADDED_POINTS}")
 
     room = min(count, batch_size * max_voxels)
-    coords = values.new_empty((room, 4), dtype=torch.int32)
-    counts = coords.new_empty(room)
+    new = values.new_empty if reserve is None else values.new_zeros
+    coords, counts = new((room, 4), dtype=torch.int32), new(room, dtype=torch.int32)
     starts, members, total = coords.new_empty(room + count + 1).split_with_sizes((room, count, 1))
     caps = batch_size, max_points, max_voxels
     ext.group_points(values, batch_index, *grid, *caps, coords, starts, counts, members, total)
     if reduce:  # queued ahead of the wait; padded voxels are too large to allocate on a guess
         features = values.new_empty((room, channels))
         ext.reduce_groups(values, members, starts, counts, total, reduce, features, None)
-    rows = int(total)
+    rows = int(total) if reserve is None else min(reserve(total), room)
     if rows < 0:
         raise _batch_index_error(batch_index, batch_size)
     counts = counts[:rows]
@@ -110,7 +130,7 @@ def voxelize(
     else:
         features = values.new_empty((rows, max_points, channels))
         ext.reduce_groups(values, members, starts[:rows], counts, None, "pad", features, None)
-    return Voxels(features.to(points.dtype), coords[:rows], counts)
+    return Voxels(features.to(points.dtype), coords[:rows], counts), total
 
 
 @operator(lambda points, **_: points.new_empty(points.shape[0], 3, dtype=torch.int32))

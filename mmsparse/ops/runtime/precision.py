@@ -31,8 +31,10 @@ def widened(tensor: Tensor | None) -> Tensor | None:
 
 
 def uses_tf32(features: Tensor) -> bool:
-    if features.dtype is not torch.float32 or not features.is_cuda:
-        return False
+    return features.dtype is torch.float32 and features.is_cuda and allows_tf32()
+
+
+def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     # Reading the older flag raises once the newer one has been set.
     precision = getattr(matmul, "fp32_precision", None)

@@ -1,0 +1,114 @@
+"""What `predict` is given, as a table with a column for each of the model's inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmsparse.datasets.encoding import PER_CLOUD, Encoding, field_of, scaled
+from mmsparse.io import PointCloud
+
+
+class Cloud:
+    """Points, of which any part can be measured from any origin.
+
+    Attributes:
+        table: (N, C), x, y, z and the model's other inputs.
+        xyz: (N, 3), which may be more precise than the table's.
+        kept: (M,) bool, which of the caller's M rows these are. None is all.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        table: np.ndarray,
+        xyz: np.ndarray | None = None,
+        kept: np.ndarray | None = None,
+    ) -> None:
+        self.name, self.table, self.kept = name, table, kept
+        self.xyz = table[:, :3] if xyz is None else xyz
+
+    def sample(self, rows: np.ndarray | slice, origin: np.ndarray) -> dict[str, Any]:
+        """Those `rows`, measured from `origin` while they are still float64."""
+        points = _take(self.table, rows)
+        if origin.any():
+            points = points.astype(np.float32)
+            points[:, :3] = _take(self.xyz, rows) - origin
+        return {"id": self.name, "points": points}
+
+
+def _take(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+    return array[rows] if isinstance(rows, slice) else array.take(rows, 0)  # quicker than indexing
+
+
+def finite_rows(points: np.ndarray) -> np.ndarray | None:
+    """(N,) bool, whether each row's x, y and z are finite. None if all are."""
+    if np.isfinite(points).all():
+        return None
+    x, y, z = np.isfinite(points[:, :3]).T
+    finite = x & y & z
+    return None if finite.all() else finite
+
+
+def fixed_divisors(encoding: Encoding, width: int) -> list[float]:
+    """For each of a model's `width` inputs, the divisor that `as_cloud` leaves to the device."""
+    scales = [1 if isinstance(scale, str) else scale for scale in encoding.fields.values()]
+    return [1, 1, 1, *scales, *[1] * (width - 3 - len(scales))]
+
+
+def as_cloud(
+    points: Any, name: str, encoding: Encoding, width: int, divisors: Mapping[str, float]
+) -> Cloud:
+    """A `PointCloud` or an (N, `width`) array, encoded as far as that depends on the whole cloud.
+
+    An array that needs none of that is not even read, and keeps the rows that are not finite.
+    """
+    if isinstance(points, PointCloud):
+        cloud = Cloud(name, _table(points, name, encoding, width), points.xyz)
+    else:
+        cloud = Cloud(name, _array(points, encoding, width))
+    per_cloud = PER_CLOUD in encoding.fields.values()
+    if not (divisors or per_cloud or encoding.recentre or encoding.block_size or encoding.room):
+        return cloud
+
+    kept = finite_rows(cloud.xyz)
+    rows = slice(None) if kept is None else kept
+    xyz = cloud.xyz[rows].astype(np.float64, copy=False)
+    xyz = xyz / divisors["xyz"] if "xyz" in divisors else xyz
+    table = cloud.table[rows].astype(np.float32)
+    table[:, :3] = xyz
+    for column, (key, scale) in enumerate(encoding.fields.items(), 3):
+        table[:, column] /= divisors.get(key.lower(), 1)
+        if scale == PER_CLOUD:
+            table[:, column] = scaled(table[:, column], scale)
+    if encoding.room:
+        inside = xyz - encoding.origin(xyz)
+        table = np.concatenate([table, inside / inside.max(0, initial=1e-6)], 1, dtype=np.float32)
+    return Cloud(name, table, xyz, kept)
+
+
+def _table(cloud: PointCloud, name: str, encoding: Encoding, width: int) -> np.ndarray:
+    if 3 + len(encoding.fields) + encoding.zeros != width:
+        raise ValueError(
+            f"the model takes {width} values a point, and its dataset does not say which "
+            f"fields of {name} they are; give it an array"
+        )
+    table = np.zeros((len(cloud), width), np.float32)
+    table[:, :3] = cloud.xyz
+    for column, key in enumerate(encoding.fields if len(cloud) else (), 3):
+        table[:, column] = field_of(cloud.fields, key, name)
+    return table
+
+
+def _array(points: Any, encoding: Encoding, width: int) -> np.ndarray:
+    if torch.is_tensor(points):
+        points = points.detach().cpu()
+        points = points.float() if points.dtype is torch.bfloat16 else points
+    array, names = np.asarray(points), list(encoding.fields)
+    if array.ndim != 2 or array.shape[1] != width or array.dtype.kind not in "fiu":
+        columns = ", ".join(["x, y, z", *names, *["..."] * (width > 3 + len(names))])
+        raise ValueError(
+            f"the model takes (N, {width}) numbers ({columns}), not {array.dtype} {array.shape}"
+        )
+    return array
