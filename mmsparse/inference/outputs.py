@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ class Outputs:
         self._inputs = {os.path.realpath(cloud) for cloud in clouds}
         self._stems = Counter(_stem_key(cloud) for cloud in clouds)
         self._claimed: dict[str, Path] = {}
+        self._recording = threading.Lock()
 
     def path_of(self, cloud: Path, suffix: str) -> Path:
         """Folders are kept, and so are the suffixes of clouds that share a stem: a.las.json."""
@@ -44,7 +46,8 @@ class Outputs:
     def writing(self, cloud: Path, path: Path) -> Iterator[Path]:
         self.claim(cloud, path)  # again, as a long run leaves time to edit
         yield path
-        self.record.add(cloud, path)
+        with self._recording:
+            self.record.add(cloud, path)
 
 
 def _stem_key(cloud: Path) -> str:

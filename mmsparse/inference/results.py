@@ -2,14 +2,19 @@
 
 import json
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmsparse.inference.outputs import Outputs
+from mmsparse.inference.passes import device_of
+from mmsparse.inference.pipeline import predict_files
 from mmsparse.inference.predictor import Prediction, Predictor
 from mmsparse.io import Boxes, PointCloud, labelled_suffix, write_boxes, write_point_labels
 from mmsparse.io.box_json import LABELCLOUD_CLASSES
@@ -39,6 +44,7 @@ class ResultWriter:
     ) -> None:
         self._model, self._outputs = model, Outputs(folder, clouds)
         self._bin_width = bin_width
+        self._one_thread = threading.Lock()  # for matplotlib, and the files that clouds share
         self._detects = model.task == "detection"
         if not self._detects and (box_format or min_score is not None):
             raise ValueError("--format and --min-score are for boxes, and this model labels points")
@@ -85,16 +91,20 @@ class ResultWriter:
         """For each cloud a line, or its error: the others go on, and the end then raises."""
         model, failed = self._model, 0
         divide = model.divisors(divide)
-        for path in track(self._files, "Predicting"):
-            try:
-                cloud = model.read(path, self._bin_width)
-                found = model.predict(cloud, str(path), divide=divide, check=check)
-                yield self._write(path, cloud, found)
-            except (FloatingPointError, OSError, ValueError) as error:
-                if len(self._files) == 1:
-                    raise
-                failed += 1
-                yield error
+        outcomes = predict_files(
+            list(self._files),
+            partial(model.read, bin_width=self._bin_width),
+            partial(model.predict, divide=divide, check=check),
+            self._write,
+            in_groups=device_of(model.module).type == "cuda",
+        )
+        with closing(outcomes):
+            for _, outcome in zip(track(self._files, "Predicting"), outcomes, strict=True):
+                if isinstance(outcome, Exception):
+                    if len(self._files) == 1:
+                        raise outcome
+                    failed += 1
+                yield outcome
         if failed:
             raise ValueError(f"{failed} of {len(self._files)} clouds failed")
 
@@ -116,7 +126,7 @@ class ResultWriter:
             line += f"; {max(found.outside, 0.001):.1%} of the points are outside the model's range"
         if source not in self._pictures or not len(cloud):
             return line
-        with self._outputs.writing(source, self._pictures[source]) as picture:
+        with self._one_thread, self._outputs.writing(source, self._pictures[source]) as picture:
             draw_cloud(picture, cloud, **drawn)
         return f"{line}; drawn in {picture}"
 
@@ -135,7 +145,11 @@ class ResultWriter:
         field = _field_to_write(self._model.encoding.label_field)
         width = width_of(source, self._bin_width, self._model.encoding.bin_width)
         write_point_labels(source, path, values, field, width=width)
-        if (legend := path.with_name(LABELCLOUD_CLASSES)) in self._legends:  # where `show` looks
+        with self._one_thread:
+            self._write_legend(path.with_name(LABELCLOUD_CLASSES))  # where `show` looks
+
+    def _write_legend(self, legend: Path) -> None:
+        if legend in self._legends:
             pairs = zip(self._model.classes, self._values, strict=True)
             classes = [{"name": name, "id": value} for name, value in pairs]
             with self._outputs.writing(legend, legend), atomic_write(legend) as file:

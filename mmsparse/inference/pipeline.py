@@ -1,0 +1,100 @@
+"""Predicting many files, while other threads read the next and write the last."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mmsparse.inference.passes import CLOUDS_A_PASS, POINTS_A_PASS
+from mmsparse.inference.predictor import Prediction
+from mmsparse.io import PointCloud
+
+T = TypeVar("T")
+Read = Callable[[Path], PointCloud]
+Predict = Callable[[list[PointCloud], list[str]], list[Prediction]]
+Write = Callable[[Path, PointCloud, Prediction], str]
+
+FAULTS = (FloatingPointError, OSError, ValueError)  # of one cloud, which leave the others alone
+MOST_THREADS = 12
+# Of the files that are being read, and again of those being written. As LAZ, that is about
+# ten million points, or 1 GB once read. A larger file goes alone.
+BYTES_UNDER_WAY = 64 << 20
+
+
+def predict_files(
+    paths: Sequence[Path], read: Read, predict: Predict, write: Write, in_groups: bool
+) -> Generator[str | Exception, None, None]:
+    """For each of `paths` in order, what `write` gave, or the cloud's fault.
+
+    `predict` is called in this thread, and with `in_groups` on several small clouds at a time.
+    """
+    threads = max(2, min(MOST_THREADS, os.cpu_count() or 1))
+
+    def written(path: Path, cloud: Any, found: Prediction | Exception) -> str | Exception:
+        return found if isinstance(found, Exception) else write(path, cloud, found)
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        reads = _in_order(pool, read, zip(paths), threads, prompt=False)
+        groups = _groups(zip(paths, reads, strict=True), CLOUDS_A_PASS if in_groups else 1)
+        found = (one for group in groups for one in _predicted(group, predict))
+        yield from _in_order(pool, written, found, threads, prompt=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _in_order(
+    pool: ThreadPoolExecutor,
+    work: Callable[..., T],
+    jobs: Iterable[tuple[Any, ...]],
+    most: int,
+    prompt: bool,
+) -> Iterator[T | Exception]:
+    """`work(*job)` for jobs that begin with a path. `prompt` holds no finished one back."""
+    pending: deque[tuple[Future[T], int]] = deque()
+    for job in jobs:
+        size = job[0].stat().st_size if job[0].exists() else 0
+        while pending and (
+            len(pending) >= most
+            or size + sum(other for _, other in pending) > BYTES_UNDER_WAY
+            or (prompt and pending[0][0].done())
+        ):
+            yield _attempt(pending.popleft()[0].result)
+        pending.append((pool.submit(work, *job), size))
+    while pending:
+        yield _attempt(pending.popleft()[0].result)
+
+
+def _attempt(work: Callable[..., T], *arguments: Any) -> T | Exception:
+    try:
+        return work(*arguments)
+    except FAULTS as fault:
+        return fault
+
+
+def _groups(clouds: Iterable[tuple[Path, Any]], most: int) -> Iterator[list[tuple[Path, Any]]]:
+    group: list[tuple[Path, Any]] = []
+    for pair in clouds:
+        group.append(pair)
+        points = sum(len(cloud) for _, cloud in group if isinstance(cloud, PointCloud))
+        if len(group) == most or 2 * points > POINTS_A_PASS:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _predicted(
+    group: list[tuple[Path, Any]], predict: Predict
+) -> list[tuple[Path, Any, Prediction | Exception]]:
+    """A group with a fault in it is taken apart."""
+    clouds, names = [cloud for _, cloud in group], [str(path) for path, _ in group]
+    unread = (cloud for cloud in clouds if isinstance(cloud, Exception))
+    found = next(unread, None) or _attempt(predict, clouds, names)
+    if not isinstance(found, Exception):
+        return [(*pair, one) for pair, one in zip(group, found, strict=True)]
+    if len(group) == 1:
+        return [(*group[0], found)]
+    return [one for pair in group for one in _predicted([pair], predict)]
