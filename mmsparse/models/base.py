@@ -63,7 +63,7 @@ class Model(nn.Module, ABC):
         """Returns one prediction for each sample of the prepared `inputs`, as named arrays."""
 
     def predicts_padded(self) -> bool:
-        """Whether `predict_padded` and `unpadded` together give what `prepare` and `predict` do."""
+        """Returns whether `predict_padded` and `unpadded` give what `prepare` and `predict` do."""
         return False
 
     def predict_padded(
