@@ -55,6 +55,7 @@ nav:
       - Licence: license.md
   - Your own clouds:
       - own_data.md
+      - predicting.md
       - formats.md
       - labelled_copies.md
       - viewing.md

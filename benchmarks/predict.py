@@ -1,5 +1,10 @@
 """`load_model(...).predict`, from a NumPy array on the host to the result there."""
 
+import contextlib
+import io
+import multiprocessing
+import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,11 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmsparse.__main__ import main
 from mmsparse.checkpoints.files import save_checkpoint
 from mmsparse.config.schema import build_section
 from mmsparse.datasets.input_spread import InputSpread
 from mmsparse.engine import load_config
-from mmsparse.inference import load_model
+from mmsparse.inference import Predictor, load_model
+from mmsparse.io import read_points
 from mmsparse.models import Batch
 
 from .jobs import CONFIGS
@@ -32,6 +39,7 @@ MODELS = {  # the config, and the scan
     "PAConv": ("paconv/paconv_semantickitti.py", "full"),
 }
 CLOUDS = 16
+TILE_POINTS = 10_000_000
 
 
 def varied(scan: np.ndarray, width: int) -> list[np.ndarray]:
@@ -68,12 +76,10 @@ def save_seeded(config: Path, scan: np.ndarray, path: Path) -> list[np.ndarray]:
 
 
 def _row(path: Path, clouds: list[np.ndarray], repeats: int) -> Row:
-    model, eager = load_model(path), load_model(path, dtype="float32")
-    eager._passes.cuda_graph = False
-    start = time.perf_counter()
-    model.predict(clouds[0])
-    first = time.perf_counter() - start
-    model.predict(clouds)
+    model = load_model(path)
+    eager = Predictor(model.module, model.encoding, cuda_graph=False)
+    for cloud in (*clouds, clouds):
+        model.predict(cloud)
     steps = {
         "ms": lambda i: model.predict(clouds[i % CLOUDS]),
         "eager float32 ms": lambda i: eager.predict(clouds[i % CLOUDS]),
@@ -86,7 +92,6 @@ def _row(path: Path, clouds: list[np.ndarray], repeats: int) -> Row:
         **wall_ms(steps, "cuda", repeats),
         "GPU ms": sum(end - start for _, start, end in spans) / 4,
         "ms each in a list": in_a_list,
-        "first call s": first,
     }
 
 
@@ -97,3 +102,59 @@ def latency(setting: Setting) -> Iterator[Row]:
             path = Path(folder, "model.pth")
             clouds = save_seeded(CONFIGS / config, setting.scans.points[view], path)
             yield {"case": name, **_row(path, clouds, setting.repeats)}
+
+
+def _first_call_s(path: Path, cloud: np.ndarray) -> float:
+    model = load_model(path)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model.predict(cloud)
+    return time.perf_counter() - start
+
+
+def first_call(setting: Setting) -> Iterator[Row]:
+    """Each in a new process, in which CUDA has started and nothing has run."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([__name__])
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (config, view) in MODELS.items():
+            path = Path(folder, "model.pth")
+            clouds = save_seeded(CONFIGS / config, setting.scans.points[view], path)
+            with processes.Pool(1) as pool:
+                yield {"case": name, "s": pool.apply(_first_call_s, (path, clouds[0]))}
+
+
+def _command(*arguments: object) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        if main(list(map(str, arguments))):
+            raise RuntimeError(f"mmsparse {arguments[0]} failed")
+
+
+def tiles(setting: Setting) -> Iterator[Row]:
+    """The command on copies of classified LAZ tiles, with the model that `init` gives them."""
+    first = None if setting.data is None else min(setting.data.rglob("*.laz"), default=None)
+    if first is None:
+        print("predict-tiles needs a folder of classified .laz files in --data", file=sys.stderr)
+        return
+    sources = sorted(first.parent.glob("*.laz"))
+    points = sum(len(read_points(source)) for source in sources)
+    copies = -(TILE_POINTS // -points)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "new").mkdir()
+        for copy in range(copies):
+            for source in sources:
+                shutil.copy(source, folder / "new" / f"{copy}_{source.name}")
+        _command("init", first.parent, "--out", folder / "site.py")
+        _command("train", folder / "site.py", "--work-dir", folder, "--max-steps", 20)
+        start = time.perf_counter()
+        _command(
+            "predict", folder / "latest.pth", folder / "new", "-o", folder / "out", "--pictures", 0
+        )
+        seconds = time.perf_counter() - start
+    total = copies * points
+    yield {"case": f"{copies * len(sources)} tiles", "points": total, "points/s": total / seconds}
+
+
+GPU_SUITES = {"predict": latency, "first-predict": first_call}
+CPU_SUITES = {"predict-tiles": tiles}  # on the GPU, if there is one
