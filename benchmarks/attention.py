@@ -1,4 +1,4 @@
-"""Window attention, fused and in pointops' steps, on the stratified pairs of a scan."""
+"""Attention in patches beside torch's, and on the stratified pairs of a scan."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -6,16 +6,28 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmsparse import ops
 from mmsparse.compat.pointops import attention as pointops
 from mmsparse.ops.reference import attention as reference
 
 from .setting import Setting
-from .timing import Row, Step, gpu_ms, peak_mib, require_close, training_step, wall_ms
+from .timing import (
+    Row,
+    Step,
+    gpu_ms,
+    peak_mib,
+    relative_error,
+    require_close,
+    training_step,
+    wall_ms,
+)
 
 POINTS, PAIRS, HEADS, CHANNELS, BINS = 81_368, 3_220_000, 6, 16, 64
 CPU_SHARE = 8  # the references need gigabytes at full size
+PATCH = 1024
 
 
 class Case(NamedTuple):
@@ -142,5 +154,57 @@ def cpu_attention(setting: Setting) -> Iterator[Row]:
         yield from rows
 
 
-GPU_SUITES = {"gpu-attention": gpu_attention}
-CPU_SUITES = {"cpu-attention": cpu_attention}
+def _by_torch(qkv: Tensor, order: Tensor, starts: Tensor, places: Tensor) -> Tensor:
+    """For whole patches. `places` is the inverse of `order`."""
+    q, k, v = qkv.index_select(0, order).unflatten(0, (-1, PATCH)).permute(2, 0, 3, 1, 4)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        out = F.scaled_dot_product_attention(q, k, v)
+    return out.transpose(1, 2).flatten(0, 1).index_select(0, places)
+
+
+def _in_patches(qkv: Tensor, order: Tensor, starts: Tensor, _: Tensor) -> Tensor:
+    return ops.patch_attention(qkv, order, starts, PATCH)
+
+
+def _patch_rows(qkv: Tensor, time: Callable[[Step], float]) -> Iterator[Row]:
+    """Errors are of the result, or of the gradient, against float64."""
+    count, _, heads, width = qkv.shape
+    order, grad = torch.randperm(count, device=qkv.device), torch.randn_like(qkv[:, 0])
+    layout = order, torch.tensor([0, count], device=qkv.device).int(), order.argsort()
+    exact = training_step(_in_patches, grad.double(), qkv.double(), constants=layout)(0)
+    case = f"{count} points, {heads} heads of {width}, {str(qkv.dtype).removeprefix('torch.')}"
+    forward: Row = {"case": f"{case}, forward"}
+    both: Row = {"case": f"{case}, and backward"}
+    for name, attend in {"mmsparse": _in_patches, "torch": _by_torch}.items():
+        step = training_step(attend, grad, qkv, constants=layout)
+        forward[f"{name} ms"] = time(lambda _, attend=attend: attend(qkv, *layout))
+        both[f"{name} ms"] = time(step)
+        for row, got, want in zip((forward, both), step(0), exact, strict=True):
+            row[f"{name} error, ppm"] = 1e6 * relative_error(got, want)
+            require_close(case, got, want, 1e-2)
+    yield from (forward, both)
+
+
+def gpu_patches(_: Setting) -> Iterator[Row]:
+    """GPU time, with the sizes of Point Transformer V3's first and fourth levels on a scan."""
+    for patches, heads, width, dtype in [
+        (90, 4, 16, torch.float16),
+        (15, 16, 16, torch.float16),
+        (90, 4, 16, torch.bfloat16),
+        (90, 4, 16, torch.float32),
+        (90, 2, 32, torch.float16),
+        (90, 1, 64, torch.float16),
+    ]:
+        qkv = torch.randn(patches * PATCH, 3, heads, width, device="cuda", dtype=dtype)
+        yield from _patch_rows(qkv, gpu_ms)
+
+
+def cpu_patches(setting: Setting) -> Iterator[Row]:
+    repeats = max(1, setting.repeats // 8)
+    with setting.threads(setting.cores):
+        qkv = torch.randn(8 * PATCH, 3, 4, 16)
+        yield from _patch_rows(qkv, lambda step: wall_ms({"": step}, "cpu", repeats)[""])
+
+
+GPU_SUITES = {"gpu-attention": gpu_attention, "gpu-patch-attention": gpu_patches}
+CPU_SUITES = {"cpu-attention": cpu_attention, "cpu-patch-attention": cpu_patches}

@@ -153,6 +153,10 @@ case(
     lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 3)),
 )
 case(
+    ops.patch_attention,
+    lambda m: (m.learnt(23, 3, 2, 16), m.data(23).argsort(), m.ints(0, 3, 23), 8),
+)
+case(
     attention_steps.pair_dot,
     lambda m: (m.learnt(9, 2, 4), m.learnt(11, 2, 4), m.pairs(), *tables(m, 2)),
 )

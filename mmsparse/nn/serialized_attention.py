@@ -78,7 +78,7 @@ class SerializedPatches:
     def _hold(self, rows: Tensor, starts: Tensor, patch_size: int, coords: Tensor | None) -> None:
         self.rows = integers("rows", rows, ("N",))
         self.starts = int32s("starts", starts, ("B + 1",))
-        self.coords = None if coords is None else integers("coords", coords, (len(rows), 3))
+        self.coords = coords
         self.patch_size = self._longest = check_count("patch_size", patch_size, 1)
         self.count: Tensor | None = self.starts[-1:]
 
@@ -143,12 +143,15 @@ class SerializedAttention(nn.Module):
             raise ValueError(f"the layer takes {self.channels} channels, got {features.shape[1]}")
         qkv = _on_rows_in_use(self.qkv, features, patches.count)
         qkv = qkv.unflatten(1, (3, self.num_heads, -1))
-        bias = None
-        if self.bias_table is not None:
-            if patches.coords is None:
-                raise ValueError("position_bias needs patches that were given coords")
-            bias = partial(_position_bias, self.bias_table, patches.coords)
-        out = gathered_patch_attention(qkv, patches.rows, patches.starts, patches._longest, bias)
+        layout = patches.rows, patches.starts, patches._longest
+        if self.bias_table is None:
+            out = ops.patch_attention(qkv, *layout)
+        elif patches.coords is None:
+            raise ValueError("position_bias needs patches that were given coords")
+        else:
+            coords = integers("coords", patches.coords, (len(features), 3))
+            bias = partial(_position_bias, self.bias_table, coords)
+            out = gathered_patch_attention(qkv, *layout, bias)
         return _on_rows_in_use(self.proj, out.flatten(1), patches.count)
 
     def extra_repr(self) -> str:

@@ -4,6 +4,7 @@ from .assign_score_withk import assign_score_withk
 from .attention import steps  # noqa: F401 (exported files may hold its operators)
 from .attention.fused import pair_attention
 from .attention.pairs import PairList
+from .attention.patches import patch_attention
 from .attention.stratified import stratified_pairs
 from .attention.vector import gather_rows, vector_aggregate, vector_subtract
 from .boxes import (
@@ -82,6 +83,7 @@ __all__ = [
     "packed_furthest_point_sample",
     "packed_knn",
     "pair_attention",
+    "patch_attention",
     "points_in_boxes_all",
     "points_in_boxes_part",
     "segment_broadcast",

@@ -14,6 +14,7 @@
 #include "grouping/grouping.h"
 #include "maps/maps.h"
 #include "norm/norm.h"
+#include "patches/patches.h"
 #include "pool/pool.h"
 #include "search/search.h"
 #include "segment/segment.h"
@@ -180,6 +181,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_grouping(module);
   bind_maps(module);
   bind_norm(module);
+  bind_patches(module);
   bind_pool(module);
   bind_search(module);
   bind_segment(module);
