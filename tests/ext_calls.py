@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mmsparse import ops
 from mmsparse.ops import ext_loader
 from mmsparse.ops.assign_score_withk import ext_module
+from mmsparse.ops.points.pillars import pillar_map
 from mmsparse.ops.sparse import kernel_map, norm
 from mmsparse.sparse import KernelSpec
 
@@ -57,6 +58,8 @@ def other_paths(m):
     run(ops.instance_norm, m.learnt(700, 5), segments)
     run(ops.segment_broadcast, m.learnt(3, 5), segments, m.learnt(700, 2), "concatenate")
     ops.voxelize(m.data(157, 4), m.index(3, 157).sort()[0], *VOXELS, 70, 20, 3)
+    pillars = m.data(9, 5, 4), m.index(3, 9, 4), m.index(6, 9)
+    pillar_map(*pillars, (3, 3, 3), m.data(3), m.data(3), m.data(7, 10), m.norm(7, False))
     ops.nms3d(m.boxes(300, 7), m.data(300), 0.5)
     ops.box_iou_rotated(m.boxes(9, 5), m.boxes(9, 5), aligned=True)
     for points in (300, 2500):

@@ -61,3 +61,42 @@ def test_the_network_exports_as_plain_torch_for_any_number_of_pillars():
 def test_a_pillar_must_span_the_range():
     with pytest.raises(ValueError, match=r"z of voxel_size must be 2\.4, not 0\.2"):
         MODELS.build(pointpillars(voxel_size=[0.8, 0.8, 0.2]).model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("values", [3, 4, 6])
+def test_inference_as_one_op_equals_plain_torch(device, dtype, values):
+    model = MODELS.build(pointpillars().model | {"in_channels": values}).eval().to(device)
+    encoder = model.middle_encoder
+    for state in (encoder.norm.weight.data, encoder.norm.bias.data, encoder.norm.running_mean):
+        state.normal_()
+    encoder.norm.running_var.uniform_(0.1, 2)
+    points = torch.rand(340, values, device=device) * 6 - 3
+    pillars = model.voxelize_points(points, torch.arange(340, device=device) // 300, 2)
+    pillars = pillars._replace(  # with a spare row, whose cell is that of a pillar
+        points=torch.cat([pillars.points, 0 * pillars.points[:1]]),
+        coords=torch.cat([pillars.coords, pillars.coords[:1]]),
+        num_points=torch.cat([pillars.num_points, 0 * pillars.num_points[:1]]),
+    )
+    assert {0, 1, 5} <= set(pillars.num_points.tolist())
+    if values > 3:
+        pillars.points[1, 0, 3] = torch.nan
+    want = encoder(pillars).detach()
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16, dtype is torch.bfloat16):
+        got = encoder(pillars)
+    torch.testing.assert_close(got, want.to(dtype), equal_nan=True, check_stride=True)
+
+
+def test_statistics_survive_a_value_far_from_zero(device):
+    model = MODELS.build(pointpillars().model).to(device)
+    encoder, pillars = model.middle_encoder, pillars_of(model, 20000)
+    assert (pillars.num_points == pillars.points.shape[1]).all()
+    pillars.points[..., 3] += 3e4
+    encoder.norm.momentum = 1
+    wide = copy.deepcopy(encoder).double()
+    with torch.autocast(device, torch.bfloat16):
+        encoder(pillars)
+    wide(pillars._replace(points=pillars.points.double()))
+    torch.testing.assert_close(
+        encoder.norm.running_var, wide.norm.running_var.float(), rtol=1e-3, atol=0
+    )

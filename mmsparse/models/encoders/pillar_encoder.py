@@ -11,8 +11,12 @@ from torch.nn import functional as F
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.encoders.base import Encoder, Pillars
 from mmsparse.ops import Norm
+from mmsparse.ops.points.pillars import pillar_map
+from mmsparse.ops.runtime.tracing import tracing
 from mmsparse.registry import MODELS
 from mmsparse.utils.checks import check_count
+
+_SLOTS_IN_A_SUM = 1024  # that float32 adds up before float64 takes over
 
 
 @MODELS.register_module()
@@ -20,7 +24,8 @@ class PillarEncoder(Encoder):
     """A linear layer, a norm and a ReLU on each point, then the maximum over each pillar.
 
     Empty slots take part as zeros, in the maximum and in the norm's statistics, as they did when
-    published weights were trained. It uses plain torch operations, so that it can be exported.
+    published weights were trained. Without gradients it is one op. Otherwise, and when it is
+    exported, it uses plain torch operations.
 
     Args:
         in_channels, grid_shape, point_range, voxel_size: The detector supplies them.
@@ -67,10 +72,16 @@ class PillarEncoder(Encoder):
 
     def forward(self, pillars: Pillars) -> Tensor:
         """Returns the map (B, channels, H, W) of `pillars`, with zeros where there is none."""
+        weight, norm = self.linear.weight, self.norm
+        in_float32 = pillars.points.dtype is weight.dtype is torch.float32
+        if in_float32 and not (norm.training or torch.is_grad_enabled() or tracing()):
+            shape = pillars.batch_size, *self.map_shape
+            return pillar_map(*pillars[:3], shape, self.origin, self.step, weight, Norm.of(norm))
+
         features, used = self._describe_points(pillars), pillars.num_points > 0
         scale, shift = self._norm_as_affine(features, used)
         # With the norm folded in, only one product and the maximum touch every slot.
-        rows = F.linear(features, self.linear.weight * scale[:, None]).max(1).values
+        rows = F.linear(features, weight * scale[:, None]).max(1).values
         rows = (rows + shift.to(rows.dtype)).relu()
 
         height, width = self.map_shape
@@ -100,9 +111,7 @@ class PillarEncoder(Encoder):
     def _batch_statistics(self, features: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of the linear layer's outputs, from the moments of its inputs."""
         norm: Any = Norm.of(self.norm)
-        ones = used[:, None, None].expand(-1, features.shape[1], 1).to(features.dtype)
-        slots = torch.cat([features, ones], 2).flatten(0, 1).double()
-        sums = slots.T @ slots
+        sums = _sums_of_products(features, used)
         if norm.group is not None:
             distributed.all_reduce(sums, group=norm.group)
         count, weight = sums[-1, -1], self.linear.weight.double()
@@ -116,3 +125,20 @@ class PillarEncoder(Encoder):
             norm.running_var.lerp_(variance * (count / (count - 1).clamp_min(1)), rate)
             norm.num_batches_tracked.add_(1)
         return mean, variance
+
+
+def _sums_of_products(features: Tensor, used: Tensor) -> Tensor:
+    """The float64 (C + 1, C + 1) sums of products of `features` (V, S, C) and a 1, where `used`.
+
+    Many cards are slow in float64. Taken about the mean, the long sums do without it.
+    """
+    _, slots, width = features.shape
+    count = used.sum() * slots
+    mean = features.sum((0, 1)) / count.clamp_min(1)
+    centred = torch.addcmul(features, used[:, None, None], mean, value=-1).flatten(0, 1)
+    parts = F.pad(centred, (0, 0, 0, -len(centred) % _SLOTS_IN_A_SUM))
+    parts = parts.view(-1, _SLOTS_IN_A_SUM, width)
+    with torch.autocast(features.device.type, enabled=False):
+        spread = (parts.mT @ parts).sum(0, dtype=torch.float64)
+    centre = F.pad(mean.double(), (0, 1), value=1)
+    return F.pad(spread, (0, 1, 0, 1)) + count * centre.outer(centre)

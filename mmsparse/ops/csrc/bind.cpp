@@ -15,6 +15,7 @@
 #include "maps/maps.h"
 #include "norm/norm.h"
 #include "patches/patches.h"
+#include "pillars/pillars.h"
 #include "pool/pool.h"
 #include "search/search.h"
 #include "segment/segment.h"
@@ -182,6 +183,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_maps(module);
   bind_norm(module);
   bind_patches(module);
+  bind_pillars(module);
   bind_pool(module);
   bind_search(module);
   bind_segment(module);
