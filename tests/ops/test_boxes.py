@@ -113,6 +113,34 @@ def test_nms_keeps_a_box_exactly_at_the_threshold(device):
     assert ops.nms_rotated(boxes, scores, 0.499)[1].tolist() == [0]
 
 
+@dtypes
+@pytest.mark.parametrize("kind", ["plain", "thin", "nested", "far", "turned", "tiny", "huge"])
+def test_nms_decides_as_float64_however_close_the_threshold(device, dtype, kind):
+    """Pairs are judged in float32 where its rounding cannot matter, and only there."""
+    first = random_boxes(60, dtype=torch.float64)[:, FOOTPRINT]
+    first[:, 3] *= 1e-5 if kind == "thin" else 1
+    change = torch.randn_like(first) * first[:, 3:4].clamp_max(1) / 8
+    pairs = torch.stack([first, first + change], 1)
+    pairs[:, 1, 2:4] *= 1e-4 if kind == "nested" else 1
+    pairs[..., :2] += 4e6 if kind == "far" else 0
+    pairs[..., 4] += 1e5 if kind == "turned" else 0
+    pairs[..., :4] *= {"tiny": 2e-6, "huge": 1e25}.get(kind, 1)
+    pairs = pairs.to(dtype)
+    overlaps = ops.box_iou_rotated(*pairs.double().unbind(1), aligned=True)
+    assert (overlaps > 0).sum() > 40
+    pairs, scores = pairs.to(device), torch.ones(60, 2, device=device)
+    for overlap in overlaps[overlaps > 0][:12].tolist():
+        for factor in (0, 0.999, 1 - 1e-8, 1 + 1e-8, 1.001):
+            kept = ops.batched_nms_rotated(pairs, scores, overlap * factor)
+            assert_equal(kept[:, 1], overlaps <= overlap * factor)
+
+
+def test_a_far_point_just_inside_a_box_is_found(device):
+    box = torch.tensor([[[4e6 + 0.1, -5e5, 0, 0.06, 0.02, 1, 0]]], dtype=torch.float64)
+    points = box[..., :3] + torch.tensor([[0.0299, 0.0099, 0], [0.0301, 0, 0], [-0.0299, 0, 1]])
+    assert ops.points_in_boxes_part(points.to(device), box.to(device)).tolist() == [[0, -1, 0]]
+
+
 def test_nan_scores_come_last_and_pass_no_threshold(device):
     boxes = random_boxes(6, spread=1e4).to(device)
     scores = torch.tensor([math.nan, -math.inf, 0.1, -math.nan, math.inf, 0.2], device=device)

@@ -36,7 +36,7 @@ void box_overlaps(const Tensor& first, const Tensor& second, bool over_first, bo
   job.out = job.aligned ? read_reals(call, "out", out, {job.first.count})
                         : read_reals(call, "out", out, {job.first.count, job.second.count});
   if (!out.numel()) return;
-  job.boxes = call.scratch<Box>(job.first.count + job.second.count);
+  job.boxes = call.scratch<ScreenedBox>(job.first.count + job.second.count);
   MMS_RUN(call, box_overlaps, job);
 }
 
@@ -55,7 +55,7 @@ void points_in_boxes(const Tensor& points, const Tensor& boxes, const Tensor& ou
     call.expect("out", out, DType::Int32, {job.samples, job.points_each});
   if (!out.numel()) return;
   job.out = out.as<int>();
-  job.boxes = call.scratch<Box>(job.rows.count);
+  job.boxes = call.scratch<ScreenedBox>(job.rows.count);
   MMS_RUN(call, points_in_boxes, job);
 }
 
@@ -81,6 +81,7 @@ void suppress_boxes(const Tensor& boxes, const Tensor& scores, const Tensor& lab
   job.count = int(count);
   job.classes = int(classes);
   job.iou_threshold = iou_threshold;
+  job.rounded_iou_threshold = float(iou_threshold);
   job.thresholded = score_threshold.has_value();
   job.score_threshold = score_threshold.value_or(0);
   if (!job.scores.wide) job.score_threshold = float(job.score_threshold);  // as `scores > t` does

@@ -9,9 +9,10 @@ namespace {
 constexpr int kBoxGrain = 1024;
 constexpr int kPairGrain = 1 << 14;
 
-bool suppressed(const NmsJob& job, const Candidate* kept, int count, const Candidate& candidate) {
+bool suppressed(const NmsJob& job, int group, const Candidate* kept, int count,
+                const Candidate& candidate) {
   for (int i = 0; i < count; ++i)
-    if (job.suppresses(kept[i], candidate)) return true;
+    if (job.suppresses(group, kept[i], candidate)) return true;
   return false;
 }
 
@@ -34,12 +35,12 @@ void suppress_group(const Context& context, const NmsJob& job, int group, NmsJob
     parallel_for(context, size, earlier < 64 ? kRound : 16, [&](int begin, int end) {
       for (int i = start + begin; i < start + end; ++i) {
         candidates[i] = job.candidate(group, ranked[i].index);
-        candidates[i].live = !suppressed(job, candidates, earlier, candidates[i]);
+        candidates[i].live = !suppressed(job, group, candidates, earlier, candidates[i]);
       }
     });
     for (int i = start; i < start + size; ++i)
       if (candidates[i].live &&
-          !suppressed(job, candidates + earlier, kept - earlier, candidates[i]))
+          !suppressed(job, group, candidates + earlier, kept - earlier, candidates[i]))
         candidates[kept++] = candidates[i];
   }
   for (int i = 0; i < kept; ++i) {
@@ -58,21 +59,21 @@ void box_overlaps(const Context& context, const OverlapJob& job) {
                });
   if (job.aligned)
     return parallel_for(context, job.first.count, kBoxGrain, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) job.out.store(row, job.overlap(row, row));
+      for (int64_t row = begin; row < end; ++row) job.fill(row, row, row);
     });
   const int64_t columns = job.second.count;
   parallel_for(context, job.first.count * columns, kPairGrain, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin / columns; row * columns < end; ++row) {
       const int64_t start = row * columns, stop = std::min(end, start + columns);
       for (int64_t pair = std::max(begin, start); pair < stop; ++pair)
-        job.out.store(pair, job.overlap(row, pair - start));
+        job.fill(pair, row, pair - start);
     }
   });
 }
 
 void points_in_boxes(const Context& context, const InsideJob& job) {
   parallel_for(context, job.rows.count, kBoxGrain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) job.boxes[i] = job.rows.load(i);
+    for (int64_t i = begin; i < end; ++i) job.boxes[i] = ScreenedBox::of(job.rows, i);
   });
   const int count = job.boxes_each;
   const int64_t grain = ceil_div(kPairGrain, count + 1);
@@ -82,11 +83,10 @@ void points_in_boxes(const Context& context, const InsideJob& job) {
         job.out[point] = job.first_box(point);
         continue;
       }
-      const Box* boxes = job.boxes_for(point);
-      const double x = job.points[3 * point], y = job.points[3 * point + 1],
-                   z = job.points[3 * point + 2];
+      const ScreenedBox* boxes = job.boxes_for(point);
+      const Sketch::Reach reach = job.reach_of(point);
       for (int box = 0; box < count; ++box)
-        job.out[point * count + box] = boxes[box].holds(x, y, z);
+        job.out[point * count + box] = job.holds(boxes[box], point, reach);
     }
   });
 }
