@@ -1,4 +1,4 @@
-"""The training state of a checkpoint of version 1, as version 2 has it."""
+"""The training state of an older checkpoint, as a new one has it."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 def upgrade_state(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """A copy of `state` that hooks may change. Version 1 leaves the settings to `optimizer`."""
     state = {k: v.copy() if k.endswith("state_dict") else v for k, v in state.items()}
+    state.setdefault("sync_norms", True)  # runs always did, before it became a setting
     if "updates" not in (old := state["optimizer"]):
         return state
     parameters = [one for group in optimizer.param_groups for one in group["params"]]

@@ -29,7 +29,7 @@ class RunConfig:
         source: The config before resolving, as a checkpoint stores it.
         overridden: The dotted keys of the overrides.
         model, train_dataset, val_dataset, metric: What the registries build.
-        optimizer, schedule, epochs, batch_size, seed: How the model is trained.
+        optimizer, schedule, epochs, batch_size, seed, sync_norms: How the model is trained.
         amp, cuda_graph, device, workers: How the steps are computed.
         log_interval, checkpoint_interval, val_interval: In steps.
         keep_checkpoints: How many are kept.
@@ -48,6 +48,7 @@ class RunConfig:
     epochs: int = 1
     batch_size: int = 1
     seed: int = 0
+    sync_norms: bool = False
     amp: str | bool = False
     cuda_graph: bool = True
     device: str | None = None
@@ -77,8 +78,9 @@ class RunConfig:
             check_count("val_interval", self.val_interval, 1)
         if not isinstance(self.load_from, str | None):
             raise ValueError(f"load_from must be the path of a checkpoint, not {self.load_from!r}")
-        if not isinstance(self.cuda_graph, bool):
-            raise ValueError(f"cuda_graph must be True or False, not {self.cuda_graph!r}")
+        for name in ("cuda_graph", "sync_norms"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.amp, str | bool) or self.amp not in _AMP:
             raise ValueError(f"amp must be float16, bfloat16 or False, not {self.amp!r}")
         with default_scope(self.default_scope):

@@ -33,6 +33,7 @@ NOT_TAKEN = {
     "val_dataloader": "val_dataset",
     "val_evaluator": "metric",
     "randomness": "seed",
+    "sync_bn": "sync_norms",
     "resume": "--resume",
     "work_dir": "--work-dir",
 }

@@ -20,7 +20,7 @@ _FREE_ON_RESUME = {
     *("data_root", "val_dataset", "metric", "amp", "cuda_graph", "device", "workers"),
     *("log_interval", "checkpoint_interval", "keep_checkpoints", "val_interval"),
     *("vis_backends", "visualizer", "default_hooks", "custom_hooks"),
-    *("custom_imports", "default_scope", "load_from", "init_cfg"),
+    *("custom_imports", "default_scope", "load_from", "init_cfg", "sync_norms"),
     *("max_voxels", "sequences", "bin_width", "image_size"),  # the samples are compared as well
 }
 

@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from mmengine import dist
 from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from mmsparse.config.run_config import RunConfig
 from mmsparse.nn.sync_norm import DenseSyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm, synced
@@ -75,20 +76,39 @@ def check(dataset: Any) -> None:
                 dataset.check()
 
 
-def synchronise_norms(model: nn.Module) -> None:
-    """Makes each batch norm span the ranks."""
+def synchronise_norms(model: nn.Module, every: bool) -> None:
+    """Makes `every` batch norm span the ranks, or else torch's `SyncBatchNorm`s, on the CPU too."""
     for parent in list(model.modules()):
         for name, norm in parent.named_children():
-            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            if type(norm) is nn.SyncBatchNorm or (every and isinstance(norm, _BatchNorm)):
                 kind = (
                     SparseSyncBatchNorm if isinstance(norm, SparseBatchNorm) else DenseSyncBatchNorm
                 )
                 parent.add_module(name, synced(kind, norm, getattr(norm, "process_group", None)))
 
 
-def average(gradients: list[Tensor]) -> None:
-    """Gives each tensor its mean over the ranks, in one exchange."""
-    if (size := dist.get_world_size()) > 1:
-        flat = torch._utils._flatten_dense_tensors(gradients)
-        distributed.all_reduce(flat.div_(size))
-        torch._foreach_copy_(gradients, torch._utils._unflatten_dense_tensors(flat, gradients))
+def average(gradients: list[Tensor], model: nn.Module) -> None:
+    """Averages `gradients` and the norms' running statistics over the ranks, in one exchange.
+
+    So all ranks hold the same model after every step, and any of them can score or save it. With
+    NCCL the exchange is only queued.
+    """
+    if not dist.is_distributed():
+        return
+    norms = [module for module in model.modules() if _learns_statistics(module)]
+    tensors = gradients + [one for norm in norms for one in (norm.running_mean, norm.running_var)]
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    distributed.all_reduce(flat.div_(dist.get_world_size()))
+    torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
+    for norm in norms:
+        if norm.momentum is None:  # its rate follows this count, which an empty batch leaves alone
+            distributed.all_reduce(norm.num_batches_tracked, distributed.ReduceOp.MAX)
+
+
+def _learns_statistics(module: nn.Module) -> TypeGuard[Any]:
+    return (
+        isinstance(module, _NormBase)
+        and module.training
+        and module.track_running_stats
+        and module.running_mean is not None
+    )

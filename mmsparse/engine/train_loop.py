@@ -88,7 +88,8 @@ class TrainLoop(BaseLoop):
             raise
         work = self._backward
         terms, gradients = self.graphed(work, inputs) if self.graphed else work(inputs)
-        ranks.average(gradients)
+        # Outside the graph, so that each rank may capture or run eagerly at steps of its own.
+        ranks.average(gradients, runner.model)
         norm = runner.optim_wrapper.update(gradients)
         values = torch.stack([*terms.values(), norm])  # a copy: the next replay overwrites them
         outputs = dict(zip((*terms, "grad_norm"), values.unbind(), strict=True))

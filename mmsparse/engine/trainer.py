@@ -89,8 +89,9 @@ class Trainer(Runner):
         return transfer.trained_on
 
     def _build_optimizer(self, keys: dict[str, Any]) -> None:
+        self._sync_norms = self.distributed and self.config.sync_norms
         if self.distributed:
-            ranks.synchronise_norms(self.model)
+            ranks.synchronise_norms(self.model, every=self._sync_norms)
             torch.manual_seed(self.seed + 1 + self.rank)  # each has its own dropout
         self.model.train()
         wrapper = self.optim_wrapper = build_wrapper(self.model, keys["optim_wrapper"])
@@ -208,6 +209,7 @@ class Trainer(Runner):
             "sampler": {"position": position, "length": len(self.train_dataloader.dataset)},
             "random_state": first,
             "other_random_states": others,
+            "sync_norms": self._sync_norms,
             **self.training_data,
         }
         self.call_hook("before_save_checkpoint", checkpoint=state)
@@ -223,6 +225,10 @@ class Trainer(Runner):
                 f"the run began in {len(randoms)} processes, and cannot go on in "
                 f"{self.world_size}: its batch and schedule would change"
             )
+        if self.distributed and state["sync_norms"] and "sync_norms" not in self.config.source:
+            self.logger.info("Batch norms stay synchronised, unless you set sync_norms=False")
+            ranks.synchronise_norms(self.model, every=True)
+            self._sync_norms = True
         self._resume, self._saved = True, state["step"]
         self.call_hook("after_load_checkpoint", checkpoint=state)
         if not any(isinstance(hook, EMAHook) for hook in self.hooks):  # or it has swapped them

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops.sparse.norm import Norm, batch_norm_act
@@ -69,7 +69,9 @@ class DenseSyncBatchNorm(_BatchNorm):
 
     process_group: Any = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Any:
+        if isinstance(x, SparseTensor):  # it stands in for a norm that took both kinds
+            return x.with_features(batch_norm_act(x.features, Norm.of(self), count=x.sites.count))
         last = x.movedim(1, -1)
         rows = batch_norm_act(last.reshape(-1, self.num_features), Norm.of(self))
         return rows.view(last.shape).movedim(-1, 1)

@@ -45,22 +45,47 @@ def statistics(state):
     return {name: value for name, value in state.items() if "running" in name}
 
 
-def test_the_norms_span_the_ranks_and_the_weights_stay_equal(seen):
-    torch.testing.assert_close(seen[0]["step"], seen[1]["step"], rtol=0, atol=0)
-    whole = alone(detector(batch_size=2)).state_dict()
-    torch.testing.assert_close(statistics(seen[0]["step"][1]), statistics(whole))
-    assert list(seen[0]["step"][1]) == list(whole)
+@pytest.mark.parametrize("sync", [False, True])
+def test_the_ranks_hold_the_same_model_and_norms_span_them_if_asked(seen, sync):
+    torch.testing.assert_close(seen[0]["step", sync], seen[1]["step", sync], rtol=0, atol=0)
+    state, whole = seen[0]["step", sync][1], alone(detector(batch_size=2)).state_dict()
+    assert list(state) == list(whole)
+    pairs = zip(statistics(state).values(), statistics(whole).values(), strict=True)
+    assert all(torch.allclose(*pair, atol=1e-5) for pair in pairs) == sync
 
 
+@pytest.mark.parametrize("sync", [False, True])
 @pytest.mark.parametrize("name", ["detector", "segmentor"])
-def test_a_rank_with_an_empty_batch_takes_the_same_step(seen, name):
-    first, second = (one[f"empty {name}"] for one in seen)
+def test_a_rank_with_an_empty_batch_takes_the_same_step(seen, name, sync):
+    first, second = (
+        (log, {key: one for key, one in state.items() if sync or "batches" not in key}, gradients)
+        for log, state, gradients in (one[name, sync] for one in seen)
+    )
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first[0]["grad_norm"] > 0
 
 
-def test_an_empty_rank_adds_nothing_to_statistics_or_gradients(seen):
-    _, state, gradients = seen[1]["empty segmentor"]
+def test_running_statistics_are_the_mean_over_the_ranks(seen):
+    full, fresh = alone(segmentor(batch_size=1)), Trainer(segmentor()).model
+    for key, mean in statistics(seen[1]["segmentor", False][1]).items():
+        torch.testing.assert_close(mean, (full.get_buffer(key) + fresh.get_buffer(key)) / 2)
+
+
+def test_cumulative_norms_count_alike_and_frozen_ones_are_left_alone(seen):
+    (first, zeros), (second, ones) = (one["unusual norms"] for one in seen)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert second["num_batches_tracked"] == 1 and zeros.eq(0).all() and ones.eq(1).all()
+
+
+def test_a_run_from_before_the_setting_stays_synchronised_unless_told(seen):
+    (unbroken, _), (resumed, stays), (told, ends) = seen[1]["resumed"]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert stays and not ends
+    assert not all(torch.equal(told[key], unbroken[key]) for key in statistics(told))
+
+
+def test_an_empty_rank_adds_nothing_to_synchronised_statistics_or_gradients(seen):
+    _, state, gradients = seen[1]["segmentor", True]
     model = alone(segmentor(batch_size=1))
     torch.testing.assert_close(statistics(state), statistics(model.state_dict()))
     norms = torch.stack([gradient.norm() for gradient in gradients])
@@ -82,6 +107,7 @@ def test_each_sample_is_scored_once(folder, seen, length):
 def test_a_run_takes_half_the_steps_and_resumes_exactly(folder, seen):
     whole, parts = (load_checkpoint(folder / name / "latest.pth") for name in ("whole", "signal"))
     assert (whole["step"], whole["sampler"]["position"]) == (8, 16)
+    assert parts["sync_norms"] is False
     assert whole["optimizer"].pop("param_groups") == parts["optimizer"].pop("param_groups")
     for key in ("state_dict", "optimizer", "random_state", "other_random_states"):
         torch.testing.assert_close(whole[key], parts[key], rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """What test_ranks.py has torchrun start in two processes. It saves what each of them saw."""
 
+import copy
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from mmsparse.datasets import SimulatedDataset
 from mmsparse.engine import Trainer, evaluate_checkpoint, load_config, train
 from mmsparse.models import VoxelSegmentor
 from mmsparse.registry import DATASETS, MODELS
+
+SUMMING = {"optim_wrapper__accumulative_counts": 2}  # the signal comes in the middle of a sum
 
 
 @DATASETS.register_module()
@@ -45,9 +48,9 @@ class HeadOfRankOne(VoxelSegmentor):
         return super().loss(inputs) | {"extra": extra}
 
 
-def faulty(config, fault):
+def faulty(config, fault, **overrides):
     FaultyInRankOne.fault = fault
-    return config(train_dataset__type="FaultyInRankOne", batch_size=1)
+    return config(train_dataset__type="FaultyInRankOne", batch_size=1, **overrides)
 
 
 def one_step(config):
@@ -55,6 +58,30 @@ def one_step(config):
     trainer.step()
     gradients = [parameter.grad for parameter in trainer.model.parameters()]
     return trainer.read_log(), trainer.model.state_dict(), gradients
+
+
+def resumed_without_the_setting():
+    """The second step of a synchronised run: unbroken, and from a checkpoint that does not say."""
+    unbroken = Trainer(segmentor(batch_size=1, sync_norms=True))
+    unbroken.step()
+    state = copy.deepcopy(unbroken.state_dict())
+    del state["sync_norms"], state["config"]["sync_norms"]
+    trainers = [unbroken]
+    for stated in ({}, {"sync_norms": False}):
+        trainers.append(Trainer(segmentor(batch_size=1, **stated), state=copy.deepcopy(state)))
+    for trainer in trainers:
+        trainer.step()
+    return [(one.model.state_dict(), one.state_dict()["sync_norms"]) for one in trainers]
+
+
+def with_unusual_norms():
+    """The state of a norm with a cumulative average, and of a frozen one that differs by rank."""
+    trainer = Trainer(faulty(segmentor, "empty"))
+    cumulative, frozen, *_ = (one for one in trainer.model.modules() if hasattr(one, "momentum"))
+    cumulative.momentum = None
+    frozen.eval().running_mean.fill_(trainer.rank)
+    trainer.step()
+    return cumulative.state_dict(), frozen.running_mean
 
 
 def failure(*arguments, **options):
@@ -65,19 +92,23 @@ def failure(*arguments, **options):
 
 
 def main(folder):
-    seen = {"step": one_step(detector(batch_size=1))}
-    for config in (detector, segmentor):
-        seen[f"empty {config.__name__}"] = one_step(faulty(config, "empty"))
+    seen = {}
+    for sync in (False, True):
+        seen["step", sync] = one_step(detector(batch_size=1, sync_norms=sync))
+        for config in (detector, segmentor):
+            seen[config.__name__, sync] = one_step(faulty(config, "empty", sync_norms=sync))
+    seen["resumed"] = resumed_without_the_setting()
+    seen["unusual norms"] = with_unusual_norms()
     trainer = Trainer(segmentor(model__type="HeadOfRankOne", batch_size=1))
     trainer.step()
     trainer.step()
     seen["unused"] = trainer.model.extra.grad
-    config = faulty(segmentor, None)
+    config = faulty(segmentor, None, **SUMMING)
     seen["trained"] = train(config, folder / "whole")
     seen["again"] = failure(config, folder / "whole")
     for fault in ("unreadable", "signal", "nan"):
-        seen[fault] = failure(faulty(segmentor, fault), folder / fault)
-    train(faulty(segmentor, None), folder / "signal", resume=True)
+        seen[fault] = failure(faulty(segmentor, fault, **SUMMING), folder / fault)
+    train(faulty(segmentor, None, **SUMMING), folder / "signal", resume=True)
     for length in (1, 3):
         scored = load_config(folder / "whole/config.py", {"val_dataset.length": length})
         seen[f"scores of {length}"] = evaluate_checkpoint(scored, folder / "whole/latest.pth")
