@@ -79,6 +79,7 @@ nav:
       - neighbour_search.md
       - grouping.md
       - attention.md
+      - row_ops.md
       - spline.md
       - migrating.md
       - performance.md

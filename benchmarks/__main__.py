@@ -26,6 +26,7 @@ from . import (
     point_transformer_v3,
     predict,
     report,
+    row_ops,
     search,
     spline,
 )
@@ -45,6 +46,7 @@ GPU_SUITES: dict[str, Any] = {
     **predict.GPU_SUITES,
     **attention.GPU_SUITES,
     **grouping.GPU_SUITES,
+    **row_ops.GPU_SUITES,
     **search.GPU_SUITES,
     **spline.GPU_SUITES,
     **point_models.GPU_SUITES,

@@ -20,11 +20,12 @@ NO_KERNEL = {
     "attach",
     "cuda_archs",
     "cuda_version",
+    "has_linear_kernels",
     "select_kernels",
     "selected_kernels",
     "source_digest",
 }
-CUDA_ONLY = {"row_order"}
+CUDA_ONLY = {"gelu_hidden", "linear_grads", "row_order"}
 
 
 def entry_points(device):
@@ -51,6 +52,9 @@ def other_paths(m):
     )[0]
     with mock.patch.object(kernel_map, "_LEAST_WORK_TO_SORT", 0):
         run(ops.sparse_conv, m.learnt(1100, 3), m.learnt(5, 27, 3), same)
+    run(ops.add_layer_norm, *m.learnt(2, 9, 300), m.row_norm(300), None, 0.5)
+    layers = (m.learnt(*shape).half() for shape in ((300, 16), (24, 16), (24,), (16, 24), (16,)))
+    run(ops.gelu_mlp, *layers, m.ints(290))
     segments = ops.Segments(m.index(3, 700), 3)
     for reduction in ("mean", "max"):
         run(ops.segment_reduce, m.learnt(700, 5), segments, reduction)

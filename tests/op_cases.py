@@ -49,6 +49,9 @@ class Maker:
         state = self.data(channels), self.boxes(channels)
         return ops.Norm(self.learnt(channels), self.learnt(channels), *state, training=training)
 
+    def row_norm(self, channels):
+        return ops.RowNorm(self.learnt(channels), self.learnt(channels))
+
     def grid(self):
         return (self.data(2, 3, 7, 2) + 2).requires_grad_()
 
@@ -93,6 +96,11 @@ case(ops.sparse_channelwise_conv, lambda m: (m.learnt(41, 4), m.learnt(27, 4), m
 case(ops.sparse_max_pool, lambda m: (m.learnt(41, 4), m.map()))
 case(ops.sparse_sum_pool, lambda m: (m.learnt(41, 4), m.map(), True))
 case(ops.batch_norm_act, lambda m: (m.learnt(23, 4), m.norm(4, True), None, True))
+case(
+    lambda *arguments: ops.add_layer_norm(*arguments)[::-1],  # the norm depends on every input
+    lambda m: (m.learnt(23, 8), m.learnt(23, 8), m.row_norm(8), m.row_norm(8), 0.0, m.ints(20)),
+    "add_layer_norm",
+)
 case(ops.to_dense, lambda m: (m.learnt(41, 4), m.coords(), SHAPE, 2))
 case(ops.to_bev, lambda m: (m.learnt(41, 4), m.coords(), SHAPE, 2))
 case(ops.unique_coords, lambda m: (m.index(3, 23, 4),))

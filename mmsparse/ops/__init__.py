@@ -30,6 +30,8 @@ from .points.search import (
 )
 from .points.voxel_scatter import DynamicScatter, dynamic_scatter
 from .points.voxels import Voxelization, Voxels, voxelization, voxelize
+from .rows.layer_norm import RowNorm, add_layer_norm
+from .rows.linear import gelu_mlp, linear
 from .runtime import assertion  # noqa: F401 (exported files may hold its operators)
 from .runtime.kernel_choice import force_kernels
 from .sparse import coord_faults  # noqa: F401 (exported files may hold its operators)
@@ -53,9 +55,11 @@ __all__ = [
     "Norm",
     "PairList",
     "QueryAndGroup",
+    "RowNorm",
     "Segments",
     "Voxelization",
     "Voxels",
+    "add_layer_norm",
     "assign_score_withk",
     "ball_query",
     "batch_norm_act",
@@ -70,6 +74,7 @@ __all__ = [
     "furthest_point_sample",
     "gather_points",
     "gather_rows",
+    "gelu_mlp",
     "grid_count",
     "grid_grad",
     "grid_pull",
@@ -78,6 +83,7 @@ __all__ = [
     "identity_grid",
     "instance_norm",
     "knn",
+    "linear",
     "nms3d",
     "nms_rotated",
     "packed_furthest_point_sample",

@@ -128,6 +128,13 @@ def test_two_processes_equal_one_even_if_one_has_no_sites(tmp_path):
     multiprocessing.spawn(run_rank, (f"file://{tmp_path}/store",), nprocs=2)
 
 
+def test_the_dense_norm_also_stands_in_for_one_that_takes_sparse_tensors(device):
+    x, plain = random_tensor(6, device), torch.nn.BatchNorm1d(6, device=device)
+    torch.testing.assert_close(
+        synced(DenseSyncBatchNorm, plain, None)(x).features, plain(x.features)
+    )
+
+
 @pytest.mark.parametrize("shape", [(7, 5), (2, 5, 7), (2, 5, 3, 4)])
 def test_the_dense_norm_is_torchs(device, shape):
     kind = torch.nn.BatchNorm2d if len(shape) == 4 else torch.nn.BatchNorm1d

@@ -44,7 +44,8 @@ def outcome(function, arguments):
 def test_every_op_has_a_case():
     functions = {name for name, _ in inspect.getmembers(ops, inspect.isfunction)}
     named = {word for name in CASES for word in re.findall(r"\w+", name)}
-    assert functions - named == {"force_kernels", "identity_grid"}  # neither has a kernel
+    # A trace of these holds no kernel of ours.
+    assert functions - named == {"force_kernels", "identity_grid", "linear", "gelu_mlp"}
 
 
 @pytest.mark.parametrize("name", TRACED)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mmsparse import ops
+from mmsparse.graphs.obstacles import unwatched
 from mmsparse.nn.point_parts import RowMLP
+from mmsparse.ops.runtime.precision import as_type, autocast_dtype
 from mmsparse.sparse import PointSet, SparseTensor
 from mmsparse.utils.checks import check_count, check_fraction
 
@@ -47,7 +49,6 @@ class TransformerBlock(nn.Module):
     """Attention and an MLP, each after a layer norm. A point skips each with `drop_rate`."""
 
     ignores_spare_rows = True
-    shields_from_spare_rows = ("norm", "mlp.0", "mlp.1", "mlp.3")
 
     def __init__(
         self, attention: nn.Module, channels: int, mlp_ratio: int, drop_rate: float
@@ -63,6 +64,12 @@ class TransformerBlock(nn.Module):
         )
         self.drop_rate = drop_rate
 
+    @property
+    def shields_from_spare_rows(self) -> list[str]:
+        """The parts whose gradients it keeps the spare rows of a graph out of."""
+        parts = [("norm", self.norm), *self.mlp.named_modules(prefix="mlp")]
+        return [name for name, part in parts if type(part) in (nn.LayerNorm, nn.Linear)]
+
     def forward(
         self,
         x: Tensor,
@@ -70,7 +77,7 @@ class TransformerBlock(nn.Module):
         count: Tensor | None = None,
         position: tuple[Tensor, nn.LayerNorm] | None = None,
     ) -> Tensor:
-        """Returns (N, C) features, with zeros in spare rows.
+        """Returns (N, C) features, with zeros in spare rows. Under autocast they have its type.
 
         Args:
             x: (N, C) features.
@@ -78,23 +85,51 @@ class TransformerBlock(nn.Module):
             count: (1,) int32: how many leading rows are in use, if the rest are spare.
             position: (N, C) features and their layer norm, whose result is first added to `x`.
         """
-
-        def used(rows: Tensor) -> Tensor:
-            if count is None:
-                return rows
-            return rows.where(torch.arange(len(rows), device=rows.device)[:, None] < count, 0)
-
-        def dropped(branch: Tensor) -> Tensor:
-            if not (self.training and self.drop_rate):
-                return used(branch)
-            keep = 1 - self.drop_rate
-            return used(branch) * x.new_empty(len(x), 1).bernoulli_(keep).div_(keep)
-
+        x, branch, branch_norm = as_type(x, autocast_dtype(x) or x.dtype), None, None
         if position is not None:
-            x = x + position[1](used(position[0]))
-        x = used(x)
-        x = x + dropped(self.attention(used(self.norm(x)), neighborhoods))
-        return x + dropped(self.mlp(x))
+            branch, branch_norm = as_type(position[0], x.dtype), position[1]
+        rate = self.drop_rate if self.training else 0.0
+        x, normed = _add_norm(x, branch, self.norm, branch_norm, 0.0, count)
+        branch = self.attention(normed, neighborhoods)
+        if _is_plain_mlp(self.mlp):
+            norm, first, _, second = self.mlp
+            x, normed = _add_norm(x, branch, norm, None, rate, count)
+            branch = ops.gelu_mlp(
+                normed, first.weight, first.bias, second.weight, second.bias, count
+            )
+        else:
+            x, _ = ops.add_layer_norm(x, branch, drop_rate=rate, count=count)
+            branch = self.mlp(x)
+        return ops.add_layer_norm(x, branch, drop_rate=rate, count=count)[0]
+
+
+def _is_plain_mlp(mlp: nn.Sequential) -> bool:
+    """Whether nobody could tell that the parts of `mlp` are not called."""
+    kinds = [nn.LayerNorm, nn.Linear, nn.GELU, nn.Linear]
+    plain = list(map(type, mlp)) == kinds and mlp[2].approximate == "none"
+    return plain and unwatched(mlp) and all(map(unwatched, mlp))
+
+
+def _add_norm(
+    x: Tensor,
+    branch: Tensor | None,
+    norm: nn.Module,
+    branch_norm: nn.Module | None,
+    drop_rate: float,
+    count: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`ops.add_layer_norm` with modules. One that is watched or of another kind is called."""
+    state, branch_state = _fusable(norm), _fusable(branch_norm)
+    if branch_norm is not None and branch_state is None:
+        branch = branch_norm(branch)
+    x, normed = ops.add_layer_norm(x, branch, state, branch_state, drop_rate, count)
+    return x, norm(x) if state is None else normed
+
+
+def _fusable(norm: nn.Module | None) -> ops.RowNorm | None:
+    if type(norm) is not nn.LayerNorm or not unwatched(norm):
+        return None
+    return ops.RowNorm(norm.weight, norm.bias, norm.eps)
 
 
 class TransitionUp(nn.Module):

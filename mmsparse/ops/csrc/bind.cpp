@@ -17,6 +17,8 @@
 #include "patches/patches.h"
 #include "pillars/pillars.h"
 #include "pool/pool.h"
+#include "rows/layer_norm.h"
+#include "rows/linear.h"
 #include "search/search.h"
 #include "segment/segment.h"
 #include "spline/spline.h"
@@ -180,6 +182,8 @@ PYBIND11_MODULE(_ext, module) {
   bind_coords(module);
   bind_dense(module);
   bind_grouping(module);
+  bind_layer_norm(module);
+  bind_linear(module);
   bind_maps(module);
   bind_norm(module);
   bind_patches(module);
