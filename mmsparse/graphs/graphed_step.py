@@ -26,14 +26,15 @@ class GraphedStep(Generic[Result]):
         model: The model that the steps run. Whenever it gains a hook, or changes a mode, a setting
             or a tensor's place, steps run eagerly until it can be captured again. Without it,
             the caller vouches that none of this happens.
-        headroom: Buffers have this many times the rows of the largest input so far.
+        headroom: Buffers have this many times the rows of the largest input so far. Every step pays
+            for the spare rows in dense layers, while a run meets few new largest inputs.
 
     Attributes:
         replays: How many steps were replayed.
     """
 
     def __init__(
-        self, padding: Mapping[str, float], model: nn.Module | None = None, headroom: float = 1.25
+        self, padding: Mapping[str, float], model: nn.Module | None = None, headroom: float = 1.05
     ) -> None:
         self._padding, self._model, self._headroom = padding, model, checked_headroom(headroom)
         self._captured: tuple[PaddedInputs, torch.cuda.CUDAGraph, Result] | None = None
