@@ -14,6 +14,7 @@ STEPS = {
     "JitterObjects": {},
     "JitterPoints": dict(std=1e-5, limit=1e-5),
     "LaserMix": dict(pitch_range=(-8, 0)),
+    "Mix3D": dict(probability=1, transforms=[dict(type="RandomRotate")]),
     "PasteObjects": dict(fill_to=dict(Car=6, Pole=3), min_points=1),
     "PolarMix": dict(paste_classes=["Pole"]),
     "RandomBlock": dict(size=40, num_points=30),

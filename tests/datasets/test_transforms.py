@@ -160,6 +160,15 @@ def test_polar_mix_swaps_half_the_turn(tmp_path):
         assert np.linalg.norm(centre) == pytest.approx(20 / np.pi, abs=0.01)
 
 
+def test_mix_3d_adds_a_whole_scan_that_its_own_transforms_moved(tmp_path):
+    double = dict(type="RandomScale", scale_range=[2, 2])
+    for points, labels in two_scans(
+        tmp_path, dict(type="Mix3D", probability=1, transforms=[double])
+    ):
+        assert (labels == 0).sum() == (labels > 0).sum() == 40 * 120
+        np.testing.assert_allclose(np.hypot(*points[:, :2].T), np.where(labels, 20, 10), rtol=1e-5)
+
+
 def test_polar_mix_pastes_objects_three_times(tmp_path):
     mix = dict(type="PolarMix", paste_classes=["car"], swap_probability=0)
     for points, labels in two_scans(tmp_path, mix):
