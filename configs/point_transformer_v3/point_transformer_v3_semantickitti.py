@@ -19,6 +19,8 @@ model = dict(
     decode_head=dict(
         type="LinearHead", losses=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss")]
     ),
+    # For `mmsparse test`, and `predict --vote`. Validation during training does not vote.
+    test_augmentation=dict(scales=[0.9, 0.95, 1, 1.05, 1.1], flips=["none", "xy"]),
 )
 
 _turn_half_of_the_scans = dict(

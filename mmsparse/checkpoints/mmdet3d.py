@@ -192,9 +192,9 @@ def _convert(model: Model, stored: dict[Any, Any], labels: list[int]) -> dict[st
     tasks = _their_tasks(head, stored, prefix, labels) if isinstance(head, CenterHead) else []
     names = {key: prefix + _their_name(key, tasks) for key in wanted}
     if missing := [name for name in names.values() if not isinstance(entry(stored, name), Tensor)]:
-        raise ValueError(f"it lacks {_some(missing)}")
+        raise ValueError(f"it lacks {some_keys(missing)}")
     if spare := sorted(map(str, set(stored) - set(names.values()))):
-        raise ValueError(f"the model has no place for {_some(spare)}")
+        raise ValueError(f"the model has no place for {some_keys(spare)}")
     state = {key: stored[name] for key, name in names.items()}
 
     shapes = {key: tuple(tensor.shape) for key, tensor in wanted.items()}  # as they store them
@@ -216,7 +216,7 @@ def _convert(model: Model, stored: dict[Any, Any], labels: list[int]) -> dict[st
     return state
 
 
-def _some(keys: list[str]) -> str:
+def some_keys(keys: list[str]) -> str:
     return keys[0] + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
 
 

@@ -40,7 +40,7 @@ def check_geometry(model: Model, meta: Any, labels: Sequence[int]) -> None:
         differences.append(_difference(ours, _setting(config, theirs), getattr(model, ours, None)))
     head = getattr(model, "bbox_head", None)
     if isinstance(head, AnchorHead):
-        generator = next(_find(entry(config, "model"), "anchor_generator"), None)
+        generator = next(find_values(entry(config, "model"), "anchor_generator"), None)
         anchors = head.grid.host_boxes[: head.grid.per_cell].reshape(len(labels), -1, 7)[:, 0]
         for name, label, anchor in zip(model.classes, labels, anchors, strict=True):
             size, extent = (_row(entry(generator, key), label) for key in ("sizes", "ranges"))
@@ -63,14 +63,16 @@ def recorded_voxel_size(meta: Any) -> list[float] | None:
 
 def _stored_config(meta: Any) -> Any:
     stored = entry(meta, "cfg") or entry(meta, "config")
-    return _read_config(stored) if isinstance(stored, str) else stored
+    return read_config(stored) if isinstance(stored, str) else stored
 
 
 def _setting(config: Any, key: str) -> Any:
     # A top-level value may be left over from a base config, so the model's own comes first.
     network = entry(config, "model")
-    layers = list(_find(network, "voxel_layer", "pts_voxel_layer"))
-    return next((value for place in (layers, network, config) for value in _find(place, key)), None)
+    layers = list(find_values(network, "voxel_layer", "pts_voxel_layer"))
+    return next(
+        (value for place in (layers, network, config) for value in find_values(place, key)), None
+    )
 
 
 def _difference(name: str, stored: Any, ours: Any) -> str | None:
@@ -91,7 +93,7 @@ def _row(rows: Any, index: int) -> Any:
     return rows[min(index, len(rows) - 1)]
 
 
-def _find(tree: Any, *keys: str) -> Iterator[Any]:
+def find_values(tree: Any, *keys: str) -> Iterator[Any]:
     """The values of `keys` in nested dicts and lists, the outermost first."""
     queue, seen = [tree], set()
     for node in queue:
@@ -101,7 +103,7 @@ def _find(tree: Any, *keys: str) -> Iterator[Any]:
             queue += node.values() if isinstance(node, dict) else node
 
 
-def _read_config(text: str) -> dict[str, Any]:
+def read_config(text: str) -> dict[str, Any]:
     """The top-level values of a config's text, which is parsed and never run."""
     values: dict[str, Any] = {}
     try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmsparse.checkpoints import pointcept
 from mmsparse.checkpoints.files import load_checkpoint, load_weights, save_checkpoint
 from mmsparse.checkpoints.mmdet3d import load_mmdet3d_weights
 from mmsparse.config import tree
@@ -23,6 +24,8 @@ _BOUND_TO_WEIGHTS = {
     "centred",
     "strides",
     "tasks",
+    "rounding",
+    "variant",
 }
 
 
@@ -36,20 +39,27 @@ def restore_model(config: RunConfig, checkpoint: StrPath | Mapping[str, Any]) ->
     return model.to(config.torch_device()).eval()
 
 
-def restore_foreign_model(config: RunConfig, checkpoint: StrPath) -> Model:
-    """The config's model with the weights of a checkpoint of mmdetection3d, on the CPU."""
+def restore_foreign_model(config: RunConfig, checkpoint: StrPath) -> tuple[Model, dict[str, Any]]:
+    """The config's model, on the CPU, with the weights of mmdetection3d's or Pointcept's file.
+
+    With it come the contents that a checkpoint of ours would have.
+    """
+    is_pointcepts = pointcept.is_pointcept_checkpoint(checkpoint)
+    if is_pointcepts:
+        config = pointcept.config_for_pointcept(config, checkpoint)
     with default_scope(config.default_scope):
-        model = build_section("model", config.model)
-    load_mmdet3d_weights(model, checkpoint)
-    return model
+        model, dtype = build_section("model", config.model), "float32"
+    if is_pointcepts:
+        dtype = pointcept.load_pointcept_weights(model, checkpoint)
+    else:
+        load_mmdet3d_weights(model, checkpoint)
+    return model, {"config": config.source, "state_dict": model.state_dict(), "dtype": dtype}
 
 
 def convert_checkpoint(config: RunConfig, checkpoint: StrPath, output: Path) -> Model:
     """Saves that model as a checkpoint of ours."""
-    model = restore_foreign_model(config, checkpoint)
-    save_checkpoint(
-        output, {"config": config.source, "state_dict": model.state_dict(), "dtype": "float32"}
-    )
+    model, contents = restore_foreign_model(config, checkpoint)
+    save_checkpoint(output, contents)
     return model
 
 

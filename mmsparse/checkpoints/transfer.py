@@ -76,6 +76,7 @@ def transfer_weights(model: Model, path: StrPath, fields: Fields | Iterable[str]
 
 def transfer_from(model: Model, source: Source, fields: Fields | Iterable[str]) -> Transfer:
     """As `transfer_weights`, from a checkpoint that `read_source` has read."""
+    _check_variant(model, source)
     source = _for_module(source, model, "")
     fields = fields if isinstance(fields, Mapping) else dict.fromkeys(fields)
     matches = [
@@ -107,6 +108,17 @@ class Pretrained:
         source = _for_module(read_source(self.checkpoint), module, self.prefix)
         matches = [] if source.rows is None else [_match_rows(module, source)]
         print_log(_load(module, source, matches).summary(), "current")
+
+
+def _check_variant(model: Model, source: Source) -> None:
+    """The variants of a backbone have nearly the same weights, and use them otherwise."""
+    backbones = [getattr(one, "backbone", None) for one in (model, source.model)]
+    ours, theirs = (getattr(backbone, "variant", None) for backbone in backbones)
+    if ours and theirs and ours != theirs and type(backbones[0]) is type(backbones[1]):
+        raise ValueError(
+            f"{source.path} is for the backbone's variant {theirs}, and the config has {ours}: "
+            f"set model.backbone.variant={theirs}"
+        )
 
 
 def _for_module(source: Source, module: nn.Module, prefix: str) -> Source:

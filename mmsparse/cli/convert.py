@@ -1,4 +1,4 @@
-"""Turns a checkpoint of mmdetection3d into one of ours, which needs no config beside it."""
+"""Turns a checkpoint of mmdetection3d or Pointcept into one of ours, which holds its config."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from mmsparse.cli.options import check_output, config_parser, overrides_of
 def main(argv: Sequence[str]) -> int:
     parser = config_parser("convert", __doc__)
     parser.add_argument("config", type=Path, help="our config of the same model")
-    parser.add_argument("checkpoint", type=Path, help="mmdetection3d's .pth file")
+    parser.add_argument("checkpoint", type=Path, help="their .pth file")
     parser.add_argument("output", type=Path, help="the .pth file to write")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     args = parser.parse_intermixed_args(argv)

@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["json", "kitti"], help="of boxes (default: json)")
     add("--min-score", type=float, metavar="S", help="of the boxes that are kept (default: 0.3)")
     add("--pictures", type=int, default=3, metavar="N", help="clouds to draw (default: 3)")
-    add("--config", type=Path, help="for parts of your own, or a checkpoint of mmdetection3d")
+    add("--config", type=Path, help="for parts of your own, or another project's checkpoint")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if any)")
     add(
         "--divide",
@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         help="rescale an input, as in xyz=1000 or intensity=255; may be repeated",
     )
     add("--no-check", action="store_true", help="take input that is far from the training data")
+    add("--vote", action="store_true", help="over the copies of model.test_augmentation")
     add("--list", action="store_true", help="name every file of a folder that is no cloud")
     add_bin_width(parser)
     add_dtype(parser)
@@ -52,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
     from mmsparse.inference.results import ResultWriter
 
     clouds = find_clouds(args.files, args.list)
-    model = load_model(args.checkpoint, args.config, args.device, args.dtype)
+    model = load_model(args.checkpoint, args.config, args.device, args.dtype, args.vote)
     out = args.out.expanduser()
     writer = ResultWriter(
         model, clouds, out, args.format, args.min_score, args.pictures, args.bin_width

@@ -1,7 +1,7 @@
 """How a cloud becomes a model's input. Training and prediction share it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -92,6 +92,26 @@ class Encoding:
                 f"{name} lies more than {MAX_COORDINATE:.0f} from the origin, as projected "
                 "coordinates do, but the model is for clouds around their sensor (recentre=False)"
             )
+
+
+def direction_columns(
+    fields: Mapping[str, float | str], vectors: Sequence[Sequence[str]]
+) -> dict[tuple[int, ...], str]:
+    """The columns of `points` that hold each direction, as `Field` takes them."""
+    names, divisors = [name.lower() for name in fields], list(fields.values())
+    normals = [triple for triple in NORMALS if set(triple[:2]) & set(names)]
+    columns = set()
+    for triple in (*normals, *vectors):
+        wanted = [str(name).lower() for name in triple]
+        at = names.index(wanted[0]) if wanted and wanted[0] in names else len(names)
+        alike = len(set(divisors[at : at + 3])) == 1 and not isinstance(divisors[at], str)
+        if len(wanted) != 3 or names[at : at + 3] != wanted or not alike:
+            raise ValueError(
+                f"{', '.join(wanted)} are a direction, which turns with its point: fields must "
+                "have its x, y and z one after another, with one number as their divisor"
+            )
+        columns.add(3 + at)
+    return {(first, first + 1, first + 2): "direction" for first in sorted(columns)}
 
 
 def _is_positive(value: object) -> bool:

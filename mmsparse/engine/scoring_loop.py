@@ -14,6 +14,7 @@ from mmsparse.engine.runner import Loader
 from mmsparse.engine.training_data import scores_note
 from mmsparse.evaluation import Metric
 from mmsparse.inference.passes import Passes, predict_sample
+from mmsparse.structures import Field
 from mmsparse.utils.progress import track
 from mmsparse.utils.tables import format_table
 
@@ -76,6 +77,12 @@ class ScoringLoop(BaseLoop):
         workers = min(workers, len(indices) // SAMPLES_PER_WORKER)
         samples = loader.evaluation_samples(dataset, indices, workers)
         encoding = encoding_of(config.val_dataset, model)
+        if self.stage == "test" and getattr(model, "test_augmentation", None) and len(dataset):
+            model.voting = dataset[0].get("fields", {}).get("points", Field("point"))
+            runner.logger.info(
+                f"Each cloud is predicted {len(model.test_augmentation.moves)} times, as "
+                "model.test_augmentation asks"
+            )
         passes = Passes(model, self.dtype, config.cuda_graph)
         progress = track(indices, "Evaluating") if runner.rank == 0 else indices
         for index, (_, sample) in enumerate(zip(progress, samples, strict=True)):

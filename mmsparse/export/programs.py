@@ -138,13 +138,13 @@ class Segmentation(Program):
         xyz = points[:, :3]
         some = torch.cat([xyz, torch.cat([xyz, xyz.new_zeros(1, 3)])[:1]])
         bounds = torch.stack([some.amin(0), some.amax(0)])
-        low, high = (bounds / model.cell).round().unbind()
+        low, high = model.cells(bounds, model.cell).unbind()
         extents = (high - low + 1).clamp_min(getattr(model.backbone, "stride", 1))
         extents = asserted(
             extents, extents <= MAX_EXTENT, f"the cloud spans over {MAX_EXTENT} voxels"
         )
 
-        cells = ((xyz / model.cell).round() - low).int()
+        cells = (model.cells(xyz, model.cell) - low).int()
         coords, first, inverse = ops.unique_coords(nn.functional.pad(cells, (1, 0)))
         features = points.index_select(0, first)
         if model.centred:

@@ -11,10 +11,12 @@ from mmsparse.checkpoints.files import load_checkpoint, load_weights
 from mmsparse.checkpoints.restore import restore_foreign_model, restore_model
 from mmsparse.config import schema, tree
 from mmsparse.config.run_config import RunConfig, choose_device, load_config
+from mmsparse.datasets.encoding import direction_columns
 from mmsparse.datasets.input_spread import InputSpread
 from mmsparse.inference.precision import DTypeName, choose_dtype, trained_dtype
 from mmsparse.inference.predictor import Predictor
 from mmsparse.registry import SCOPE, default_scope
+from mmsparse.structures import Field
 from mmsparse.utils.files import StrPath
 
 
@@ -23,23 +25,28 @@ def load_model(
     config: StrPath | Mapping[str, Any] | RunConfig | None = None,
     device: str | torch.device | None = None,
     dtype: DTypeName = None,
+    vote: bool = False,
 ) -> Predictor:
     """Returns a trained model, ready to `predict`. Nothing in the checkpoint is run as code.
 
     Args:
-        checkpoint: One of ours, or with a `config` one of mmdetection3d's.
+        checkpoint: One of ours, or with a `config` one of mmdetection3d's or Pointcept's.
         config: By default the one in the checkpoint. Parts of your own need either this, or their
             package imported.
         device: By default the GPU, if there is one.
         dtype: "float32", "float16" or "bfloat16". By default the type that it was trained in. The
             CPU computes in float32.
+        vote: Predict every copy of a cloud that the config's `model.test_augmentation` asks for,
+            and let them vote.
     """
     target = choose_device(None if device is None else str(device))
     foreign = mmdet3d.is_mmdet3d_checkpoint(checkpoint)
     contents = {} if foreign else load_checkpoint(checkpoint)
     if config is None:
         if foreign:
-            raise ValueError(f"{checkpoint} is mmdetection3d's: give our config of that model too")
+            raise ValueError(
+                f"{checkpoint} is another project's: give our config of that model too"
+            )
         settings = tree.resolve(contents["config"], contents["config"])
         schema.check_registered(settings.get("model"), "model")
         with default_scope(SCOPE):
@@ -49,14 +56,16 @@ def load_model(
         run = config if isinstance(config, RunConfig) else load_config(config)
         settings = run.resolved()
         if foreign:
-            module = restore_foreign_model(run, checkpoint)
+            module, contents = restore_foreign_model(run, checkpoint)
         else:
             module = restore_model(replace(run, device="cpu"), contents)
-    encoding = schema.encoding_of(
-        settings.get("train_dataset") or settings.get("val_dataset"), module
-    )
-    dtype = choose_dtype(
-        dtype, target, torch.float32 if foreign else trained_dtype(settings, contents)
-    )
+    dataset = settings.get("train_dataset") or settings.get("val_dataset") or {}
+    encoding = schema.encoding_of(dataset, module)
+    if vote:
+        if getattr(module, "test_augmentation", None) is None:
+            raise ValueError("voting needs a segmentor whose config has model.test_augmentation")
+        directions = direction_columns(encoding.fields, dataset.get("vectors", ()))
+        module.voting = Field("point", directions)
+    dtype = choose_dtype(dtype, target, trained_dtype(settings, contents))
     spread, cuda_graph = InputSpread.stored_in(contents), settings.get("cuda_graph", True)
     return Predictor(module.to(target), encoding, spread, dtype, cuda_graph)

@@ -13,10 +13,11 @@ DTypeName = str | torch.dtype | None
 
 
 def trained_dtype(settings: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> torch.dtype:
-    """That of the config's `settings`, unless the `checkpoint` is known to be from float32 work."""
-    on_the_cpu = "cuda" not in checkpoint.get("random_state", ["cuda"])
-    if on_the_cpu or checkpoint.get("dtype") == "float32":
+    """That of the config's `settings`, unless the `checkpoint` is known to be from other work."""
+    if "cuda" not in checkpoint.get("random_state", ["cuda"]):
         return torch.float32
+    if (stated := DTYPES.get(str(checkpoint.get("dtype")))) is not None:
+        return stated
     return amp_type(settings.get("amp", False), settings.get("optim_wrapper")) or torch.float32
 
 

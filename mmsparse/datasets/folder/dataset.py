@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmsparse.datasets.base import LidarDataset, check_files
-from mmsparse.datasets.encoding import NORMALS, Encoding
+from mmsparse.datasets.encoding import Encoding, direction_columns
 from mmsparse.datasets.folder.block_splits import held_out_blocks, repeats
 from mmsparse.datasets.folder.label_values import LabelValues
 from mmsparse.datasets.folder.layout import Frame, find_layout, report_left_out
@@ -88,7 +88,7 @@ class FolderDataset(LidarDataset):
         )
         self._reader = Reader(task, encoding, box_z, yaw_unit, check_width("bin_width", bin_width))
         self._values = LabelValues(classes, task, label_values)
-        self._directions = _directions(encoding.fields, vectors)
+        self._directions = direction_columns(encoding.fields, vectors)
         super().__init__((), classes, pipeline)
 
         layout = find_layout(data_root)
@@ -242,23 +242,3 @@ class FolderDataset(LidarDataset):
         rest.split = "val"
         rest._use([(store, index) for store, index in fresh if store.frame.name in pool])
         return rest
-
-
-def _directions(
-    fields: Mapping[str, float | str], vectors: Sequence[Sequence[str]]
-) -> dict[tuple[int, ...], str]:
-    """The columns of `points` that hold each direction, as `Field` takes them."""
-    names, divisors = [name.lower() for name in fields], list(fields.values())
-    normals = [triple for triple in NORMALS if set(triple[:2]) & set(names)]
-    columns = set()
-    for triple in (*normals, *vectors):
-        wanted = [str(name).lower() for name in triple]
-        at = names.index(wanted[0]) if wanted and wanted[0] in names else len(names)
-        alike = len(set(divisors[at : at + 3])) == 1 and not isinstance(divisors[at], str)
-        if len(wanted) != 3 or names[at : at + 3] != wanted or not alike:
-            raise ValueError(
-                f"{', '.join(wanted)} are a direction, which turns with its point: fields must "
-                "have its x, y and z one after another, with one number as their divisor"
-            )
-        columns.add(3 + at)
-    return {(first, first + 1, first + 2): "direction" for first in sorted(columns)}

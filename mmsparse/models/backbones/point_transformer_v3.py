@@ -211,11 +211,10 @@ class PointTransformerV3(nn.Module):
     def prepare(self, voxels: SparseTensor) -> list[CoordSet]:
         """Returns the sites of each level of `voxels`, finest first, with their kernel maps."""
         shape, given = voxels.spatial_shape, voxels.sites
-        if shape is None and getattr(given, "extents", None) is not None:
-            pass
-        elif shape is None or max(shape) > 2**CURVE_DEPTH:
+        # Extents that only the device knows are for the caller to check.
+        if given.extents is None and (shape is None or max(shape) > self.max_extent):
             raise ValueError(
-                f"the backbone takes grids up to {2**CURVE_DEPTH} voxels across, not {shape}; "
+                f"the backbone takes grids up to {self.max_extent} voxels across, not {shape}; "
                 "use larger voxels, or blocks"
             )
         given.check()

@@ -13,14 +13,17 @@ from mmsparse.models.base import Model, build_part, keeps
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.segmentors.blocks import Blocks
 from mmsparse.models.segmentors.padded_voxels import cloud_bounds, distinct_sites
+from mmsparse.models.voting import build_test_augmentation
 from mmsparse.nn import prefetch_maps
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
-from mmsparse.structures.batch import Batch
+from mmsparse.structures import Batch, Field
 from mmsparse.utils.checks import check_sizes
 
 _OVERFLOWED = -2  # in place of a label
+# Points that are stored in millimetres often lie on a floor's border, where the last bit decides.
+_ROUNDING_TYPES = {"nearest": torch.float32, "floor": torch.float64}
 
 
 class SegmentorInputs(NamedTuple):
@@ -39,8 +42,8 @@ class VoxelSegmentor(Model):
     is given `in_channels`, maps a SparseTensor to one on the same sites and has `out_channels`.
     If it has a `stride`, the grid is at least that large; if a `max_extent`, at most that.
 
-    A backbone with a `prepare(voxels)` is called with that method's result as a second argument,
-    and is never replayed as a CUDA graph. One with a `penalties()` adds those terms to the loss.
+    A backbone with a `prepare(voxels)` is called with that method's result as a second argument.
+    One with a `penalties()` adds those terms to the loss.
 
     Args:
         classes: The names of the classes.
@@ -54,6 +57,12 @@ class VoxelSegmentor(Model):
         decode_head: The head's config, by default a `LinearHead`'s. A head is given `in_channels`
             and `classes`. It maps features (V, C) to logits (V, classes), and its
             `loss(features, labels)` gives a dict of terms.
+        rounding: Whether a point's cell is the "nearest" multiple of `voxel_size`, or the "floor".
+        test_augmentation: The `scales`, `angles` and `flips` of the copies of a cloud that vote in
+            `mmsparse test`, and in `predict` on request.
+
+    Attributes:
+        voting: None, or while `predict` votes, the `Field` that says which values of a point turn.
     """
 
     cell: Tensor
@@ -71,10 +80,16 @@ class VoxelSegmentor(Model):
         block_overlap: float = 0.25,
         block_points: int | None = None,
         decode_head: Mapping[str, Any] | None = None,
+        rounding: str = "nearest",
+        test_augmentation: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(classes, in_channels)
         self.voxel_size = check_sizes("voxel_size", voxel_size)
-        self.register_buffer("cell", torch.tensor(self.voxel_size), persistent=False)
+        if rounding not in _ROUNDING_TYPES:
+            raise ValueError(f"rounding must be nearest or floor, not {rounding!r}")
+        self.rounding = rounding
+        cell = torch.tensor(self.voxel_size, dtype=_ROUNDING_TYPES[rounding])
+        self.register_buffer("cell", cell, persistent=False)
         self.backbone = build_part("backbone", backbone, in_channels=in_channels)
         if not hasattr(self.backbone, "out_channels"):
             raise ValueError("backbone needs an attribute out_channels, the width of its features")
@@ -96,23 +111,28 @@ class VoxelSegmentor(Model):
                 raise ValueError(f"block_size {block_size} is smaller than a voxel")
         elif block_points is not None:
             raise ValueError("block_points needs a block_size")
+        self.test_augmentation = build_test_augmentation(test_augmentation)
+        self.voting: Field | None = None
 
     def prepare(self, batch: Batch) -> SegmentorInputs | Batch:
         """Returns the voxels of `batch`, with their labels in training mode.
 
-        A batch to be predicted in blocks stays as it is: `predict` prepares each in turn.
+        A batch to be predicted in blocks or by voting stays as it is: `predict` prepares each pass.
         """
-        if self.blocks is None or self.training:
+        if self.training or self._needs_one_pass():
             return self._voxelize(batch)
         self._grids(batch)
         self._points(batch)
         return batch
 
+    def _needs_one_pass(self) -> bool:
+        return self.blocks is None and self.voting is None
+
     def _grids(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's lowest cell and its extent in cells, both (B, 3)."""
         # Rounding keeps order, so the bounds found on the host give the grid without a sync.
-        bounds = torch.from_numpy(batch.bounds)
-        low, high = self._cells(bounds, bounds.new_tensor(self.voxel_size)).numpy().swapaxes(0, 1)
+        size = torch.tensor(self.voxel_size, dtype=_ROUNDING_TYPES[self.rounding])
+        low, high = self.cells(torch.from_numpy(batch.bounds), size).numpy().swapaxes(0, 1)
         extents = high - low + 1
         for name, extent in zip(batch.ids, extents, strict=True):
             if not np.isfinite(extent).all():
@@ -124,8 +144,9 @@ class VoxelSegmentor(Model):
         if voxels > (most := getattr(self.backbone, "max_extent", MAX_EXTENT)):
             raise ValueError(f"{name} spans {voxels:.0f} voxels; the limit is {most}")
 
-    def _cells(self, xyz: Tensor, size: Tensor) -> Tensor:
-        return (xyz / size).round_()
+    def cells(self, xyz: Tensor, size: Tensor) -> Tensor:
+        """Returns the cells of `xyz` (..., 3) as whole floats, for voxels of `size` (3,)."""
+        return (xyz / size).floor_() if self.rounding == "floor" else (xyz / size).round_()
 
     def _voxelize(self, batch: Batch) -> SegmentorInputs:
         low, extents = self._grids(batch)
@@ -135,7 +156,7 @@ class VoxelSegmentor(Model):
         batch = batch.to(self.cell.device)
         points, sample = self._points(batch), batch["batch_index"]
         corner = torch.from_numpy(low).to(points.device).index_select(0, sample)
-        cells = self._cells(points[:, :3], self.cell).sub_(corner).int()
+        cells = self.cells(points[:, :3], self.cell).sub_(corner).int()
         coords, first, inverse = ops.unique_coords(torch.cat([sample[:, None], cells], 1))
         sites = CoordSet(coords, shape, len(batch), check=False)
         labels = batch["point_labels"].index_select(0, first) if self.training else None
@@ -172,19 +193,21 @@ class VoxelSegmentor(Model):
         if isinstance(inputs, Batch):
             clouds = inputs["points"].cpu().split(inputs.sizes)
             return [
-                {"labels": self._label_in_blocks(name, cloud.numpy())}
+                {"labels": self._label_in_passes(name, cloud.numpy())}
                 for name, cloud in zip(inputs.ids, clouds, strict=True)
             ]
         labels = _best_classes(self(inputs.voxels, inputs.geometry))
         return _by_cloud(labels.index_select(0, inputs.point_voxel).cpu().numpy(), inputs.sizes)
 
     def predicts_padded(self) -> bool:
-        """Returns true without blocks, unless the backbone's `prepare` may sync."""
+        """Returns true without blocks or voting, unless the backbone's `prepare` may sync."""
         syncs = hasattr(self.backbone, "prepare") and not vars(type(self.backbone)).get(
             "ignores_spare_rows"
         )
         return (
-            self.blocks is None and not syncs and keeps(self, VoxelSegmentor, "prepare", "predict")
+            self._needs_one_pass()
+            and not syncs
+            and keeps(self, VoxelSegmentor, "prepare", "predict")
         )
 
     def predict_padded(
@@ -202,15 +225,15 @@ class VoxelSegmentor(Model):
         spare = (xyz - xyz).sum(1).isnan()
         sample = -spare.int() if batch_index is None else batch_index.masked_fill(spare, -1)
         low, high = cloud_bounds(xyz, sample, batch_size)
-        corner = self._cells(low, self.cell)
-        extents = self._cells(high, self.cell).sub_(corner).add_(1)
+        corner = self.cells(low, self.cell)
+        extents = self.cells(high, self.cell).sub_(corner).add_(1)
         least = getattr(self.backbone, "stride", 1)
         grids = extents.nan_to_num(MAX_EXTENT).clamp_(least, MAX_EXTENT).int()
 
         def of_sample(values: Tensor, samples: Tensor) -> Tensor:
             return values if batch_index is None else values.index_select(0, samples.clamp_min(0))
 
-        cells = self._cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
+        cells = self.cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
         sites, first, inverse = distinct_sites(torch.cat([sample[:, None], cells], 1), grids)
         features = points.index_select(0, first)
         if self.centred:
@@ -232,13 +255,21 @@ class VoxelSegmentor(Model):
         return self(inputs.voxels, inputs.geometry).index_select(0, inputs.point_voxel)
 
     @torch.no_grad()
-    def _label_in_blocks(self, name: str, points: np.ndarray) -> np.ndarray:
+    def _label_in_passes(self, name: str, points: np.ndarray) -> np.ndarray:
         def logits_of(clouds: Sequence[np.ndarray]) -> Tensor:
             return self.point_logits(Batch.pack([{"id": name, "points": one} for one in clouds]))
 
-        if self.blocks is None or self.training:
+        def scores_of(clouds: Sequence[np.ndarray]) -> Tensor:
+            if self.voting is None or self.test_augmentation is None:
+                return logits_of(clouds)
+            return self.test_augmentation.class_shares(clouds, self.voting, logits_of)
+
+        if self.training or self._needs_one_pass():
             raise ValueError("predict takes what prepare gave, in the same mode")
-        return self.blocks.label(points, len(self.classes), logits_of)
+        if self.blocks is not None:
+            return self.blocks.label(points, len(self.classes), scores_of)
+        (whole,) = _by_cloud(_best_classes(scores_of([points])).cpu().numpy(), [len(points)])
+        return whole["labels"]
 
 
 def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,) int32
