@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmsparse.datasets.floors import Floor
+from mmsparse.utils.columns import take_rows
 
 MAX_BLOCKS_ACROSS = 2**30
 
@@ -20,7 +21,8 @@ class BlockGrid:
     """Equal columns at most `size` wide that cover a cloud. Only the occupied ones are listed."""
 
     def __init__(self, xyz: np.ndarray, size: float, name: str) -> None:
-        self.xyz, self.xy = xyz, xyz[:, :2]
+        self.xyz = np.asfortranarray(xyz)
+        self.xy = self.xyz[:, :2]
         filled = self.xy if len(xyz) else np.zeros((1, 2))
         self.low, high = filled.min(0), filled.max(0)
         counts = np.maximum(np.ceil((high - self.low) / size), 1)
@@ -50,7 +52,9 @@ class BlockGrid:
 
         `wide` lowers it to its neighbours' floors, so that a block of nothing but roof is high up.
         """
-        own = {n: floor(self.xyz[block.rows], block.centre) for n, block in blocks.items()}
+        own = {
+            n: floor(take_rows(self.xyz, block.rows), block.centre) for n, block in blocks.items()
+        }
         origins = {number: origin.copy() for number, origin in own.items()}
         for number, origin in origins.items() if wide else ():
             near = (own[n][2] for n in self._neighbours(number, self.step) if n in own)
@@ -62,7 +66,7 @@ class BlockGrid:
         block = blocks[number]
         near = [blocks[n].rows for n in self._neighbours(number, margin) if n in blocks]
         rows = np.concatenate([block.rows[:0], *near])
-        return rows[(np.abs(self.xy[rows] - block.centre) <= block.half + margin).all(1)]
+        return rows[(np.abs(take_rows(self.xy, rows) - block.centre) <= block.half + margin).all(1)]
 
     def _neighbours(self, number: int, margin: float | np.ndarray) -> Iterator[int]:
         cell, reach = np.array(divmod(number, self.counts[1])), np.ceil(margin / self.step)

@@ -12,7 +12,8 @@ FACTOR = 20  # input that is off by this much is refused
 _FEWEST_POINTS = 100  # fewer say too little
 _FEWEST_ZEROS = 5000  # a crop of a dark object may have no intensity at all
 _SLIMMEST = 200  # height over width; no pole is slimmer
-_SAMPLED, _QUERIES = 2048, 32
+_SAMPLED, _QUERIES = 2048, 64
+_GLANCE = 4  # a first look at the spacing takes this many times fewer of both, and trusts as little
 WAY_OUT = "or go on regardless with --no-check (check=False)"
 
 
@@ -82,9 +83,12 @@ class InputSpread:
                 f"{name}: its x and y look like longitude and latitude. Project it to the training "
                 f"data's unit of length, as to UTM with PDAL or pyproj, {WAY_OUT}"
             )
-        if self.spacing and (spacing := point_spacing(xyz)):
+        if self.spacing:
             low, typical, high = self.spacing
-            if not low / FACTOR < spacing < high * FACTOR:
+            spacing = point_spacing(xyz, _GLANCE)
+            if not low / _GLANCE < spacing < high * _GLANCE:
+                spacing = point_spacing(xyz)
+            if spacing and not low / FACTOR < spacing < high * FACTOR:
                 divisor, unit = (
                     ("1000", "millimetres") if spacing > high else ("1/1000", "kilometres")
                 )
@@ -131,7 +135,7 @@ def _misfit(values: np.ndarray, low: float, typical: float, high: float) -> floa
     """How many times as large as in training `values` are, if that is too far off."""
     if not typical:
         return None
-    top = float(_extremes(np.abs(values))[1])
+    top = float(_extremes(np.abs(values[:: len(values) // _SAMPLED + 1]))[1])
     if top >= FACTOR * typical and top > 2 * high:
         return top / typical
     if top * FACTOR > typical or top > low / 2 or not low:
@@ -143,19 +147,15 @@ def _misfit(values: np.ndarray, low: float, typical: float, high: float) -> floa
     return top / typical if top * FACTOR <= typical else None
 
 
-def point_spacing(xyz: np.ndarray) -> float:
+def point_spacing(xyz: np.ndarray, thinning: int = 1) -> float:
     """Roughly the distance from a point of (N, 3) to the next, or 0 if all coincide.
 
     It is measured in a sample, whose points lie further apart by a known factor on surfaces.
     """
-    count = min(len(xyz), _SAMPLED)
-    rows = np.random.default_rng(0).choice(len(xyz), count, replace=False)
-    axes = xyz[rows].T.astype(np.float64, "C")
-    # Measured from the middle, float32 is enough, and twice as quick.
-    axes = (axes - np.sort(axes)[:, [count // 2]]).astype(np.float32)
-    squares, steps = np.zeros((2, min(count, _QUERIES), count), np.float32)
-    for axis in axes:
-        squares += np.square(np.subtract(axis[:_QUERIES, None], axis, out=steps), out=steps)
-    squares[squares == 0] = np.inf
-    typical = float(np.sort(squares.min(1))[len(squares) // 2])
+    count, queries = min(len(xyz), _SAMPLED // thinning), _QUERIES // thinning
+    sample = xyz[np.random.default_rng(0).choice(len(xyz), count, replace=False)]
+    axes = sample.T.astype(np.float64, "C")
+    squares = sum(np.square(axis[:queries, None] - axis) for axis in axes)
+    nearest = np.sort(np.where(squares, squares, np.inf).min(1))
+    typical = float(nearest[len(nearest) // 2])
     return (typical * count / len(xyz)) ** 0.5 if typical < np.inf else 0.0

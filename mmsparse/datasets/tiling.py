@@ -8,6 +8,7 @@ import torch
 from mmsparse import ops
 from mmsparse.datasets.block_grid import MAX_BLOCKS_ACROSS, Block, BlockGrid
 from mmsparse.datasets.floors import Floor
+from mmsparse.utils.columns import take_rows
 from mmsparse.utils.progress import track
 
 CONTEXT = 1 / 6  # of a block's width: how far a segmentor sees past each of its sides
@@ -72,7 +73,7 @@ def detect_in_tiles(
     if not beyond.any():
         return next(run([(slice(None), origin)]))
     if OWN_FLOOR < beyond.mean() < 1:
-        origin = floor(xyz[~beyond], origin[:2])
+        origin = floor(take_rows(xyz, ~beyond), origin[:2])
     first = next(run([(np.flatnonzero(~beyond), origin)]))
     margin = 2 * half * TILE_MARGIN
     step = 2 * (half - margin)
@@ -95,8 +96,8 @@ def detect_in_tiles(
     def piece(one: complex, shift: np.ndarray) -> Piece:
         around = (one + x + y * 1j for x in (-1, 0, 1) for y in (-1, 0, 1))
         rows = np.sort(np.concatenate([rows_of[near] for near in around if near in rows_of]))
-        rows = rows[_within(xyz[rows], middle + shift, half)]
-        return rows, floor(xyz[rows], origin[:2] + shift)
+        rows = rows[_within(take_rows(xyz, rows), middle + shift, half)]
+        return rows, floor(take_rows(xyz, rows), origin[:2] + shift)
 
     outputs = run(map(piece, further.tolist(), shifts))
     for shift, output in zip(track(shifts, "Predicting tiles"), outputs, strict=True):

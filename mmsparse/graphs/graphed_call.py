@@ -79,7 +79,8 @@ class GraphedCall:
         """Runs `work` on a GPU with one copy of each input, and one of all the results.
 
         Args:
-            work: The same at every call. It gives dense tensors, which keep their spare rows.
+            work: The same at every call, with an autocast of its own. It gives dense tensors,
+                which keep their spare rows.
             inputs: CPU tensors and numbers, in any tuples, lists and mappings.
             device: The model's.
             meanwhile: Called once, while the graph runs or else before it is captured.
@@ -88,8 +89,7 @@ class GraphedCall:
             The results as NumPy arrays, or None if the model cannot be replayed.
         """
         parts = Parts(inputs, self._padding, with_maps=False)
-        dtype = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        key = device, dtype, allows_tf32(), *parts.layout
+        key = device, allows_tf32(), *parts.layout
         call = self._replay(key, HostCall, work, parts, device, meanwhile)
         return None if call is None else call[0].results(parts, call[1])
 
@@ -105,11 +105,13 @@ class GraphedCall:
         """The call that now holds the results, and its rows in use. None if there is no graph."""
         found = self._graphs.get(key)
         if found is not None and found.call.inputs.fits(parts):
-            found.call.inputs.load(parts)
+            found.call.load(parts)
             found.graph.replay()
-            meanwhile()
-            change = found.snapshot.change()  # while the graph runs
-            rows = found.call.read_rows(parts)
+            try:
+                meanwhile()
+                change = found.snapshot.change()  # while the graph runs
+            finally:  # whoever comes next may be on another stream
+                rows = found.call.read_rows(parts)
             if rows is not None and change is None:
                 return found.call, rows
         else:

@@ -77,6 +77,10 @@ class PaddedCall:
         verdicts = [sites.index()[-1:].view(torch.int32)[:1] for sites in self._own_sets]
         self._report = torch.cat(totals + verdicts) if totals or verdicts else self._no_report
 
+    def load(self, parts: Parts) -> None:
+        """Copies in the next inputs, which must fit."""
+        self.inputs.load(parts)
+
     def read_rows(self, parts: Parts) -> list[int] | None:
         """The rows of every set of sites, in one sync, or None if some did not fit.
 
@@ -116,6 +120,8 @@ class PaddedCall:
 class HostCall(PaddedCall):
     """One whose dense results come to the host as NumPy arrays, in one copy and with spare rows."""
 
+    _finished = False
+
     def _check(self, results: Any, work: Work, parts: Parts) -> None:
         pass
 
@@ -126,9 +132,17 @@ class HostCall(PaddedCall):
         self._layout = np.dtype(
             [("", str(one.dtype).removeprefix("torch."), tuple(one.shape)) for one in tensors]
         )
+        self.inputs.blank()  # for the next inputs, which spares the host a launch
+
+    def load(self, parts: Parts) -> None:
+        if not self._finished:  # an error or an interrupt cut the last call short
+            self.inputs.blank()
+        self._finished = False
+        self.inputs.copy(parts)
 
     def _read_report(self) -> list[int]:
         *self._arrays, report = self._bytes.cpu().numpy().view(self._layout)[0]
+        self._finished = True
         return report.tolist()
 
     def results(self, parts: Parts, rows: list[int]) -> Any:

@@ -84,7 +84,7 @@ class PaddedInputs:
             0 if fill is None else len(buffer)
             for buffer, fill in zip(self._buffers, parts.fills, strict=True)
         ]
-        self._layout = parts.layout
+        self._layout, self._fills = parts.layout, parts.fills
         self._grids = [sites.spatial_shape for sites in parts.sets]
         self._counts = self._buffers[0].new_zeros(len(parts.sets), dtype=torch.int32)
         self.counts = list(self._counts[:, None])
@@ -105,13 +105,22 @@ class PaddedInputs:
 
     def load(self, parts: Parts) -> None:
         """Copies in `parts`, which must fit, without a sync."""
+        self.blank()
+        self.copy(parts)
+
+    def blank(self) -> None:
+        """Makes every row spare, in the buffers that mark such rows by a value."""
+        for fill, buffer in zip(self._fills, self._buffers, strict=True):
+            if fill is not None and fill is not COUNTED:
+                buffer.fill_(fill)  # type: ignore[arg-type]
+
+    def copy(self, parts: Parts) -> None:
+        """`load`, for buffers that are blank."""
         by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         for tensor, fill, buffer in zip(parts.tensors, parts.fills, self._buffers, strict=True):
             targets, sources = by_type.setdefault(tensor.dtype, ([], []))
             targets.append(buffer if fill is None else buffer[: tensor.shape[0]])
             sources.append(tensor)
-            if fill is not None and fill is not COUNTED:
-                buffer.fill_(fill)  # type: ignore[arg-type]
         for targets, sources in by_type.values():
             if len(targets) == 1:  # quicker, as is `fill_` for a single count
                 targets[0].copy_(sources[0], non_blocking=True)

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mmsparse.datasets.floors import CELLS, cells_of, ground_map
 from mmsparse.datasets.tiling import Output, Pass, Piece, join_boxes, take, within_range
+from mmsparse.utils.columns import take_rows
 
 AGREEING_CELLS = 5  # of 3 x 3 make level ground; fewer are a pit, an object or a tree
 AROUND_A_BOX = [30, 70]  # percentiles of the ground; a box may stand at any height between
@@ -56,14 +57,14 @@ class HeightCover:
             yield self._join(plan, list(islice(outputs, len(plan.floors))))
 
     def _plan(self, rows: np.ndarray | slice, origin: np.ndarray) -> _Plan:
-        xyz = self._xyz[rows] - origin
+        xyz = take_rows(self._xyz, rows) - origin
         cells = cells_of(xyz, self._low[:2], self._high[:2])
         ground = ground_map(cells, xyz[:, 2])
         floors = np.array([0, *self._further_floors(ground)])
         for shift in np.outer(floors, UP):
             seen = within_range(xyz, np.concatenate([self._low + shift, self._high + shift]))
             self.seen[rows] |= seen
-            self.reached[rows] |= np.isin(cells, cells[seen])
+            self.reached[rows] |= (np.bincount(cells[seen], minlength=CELLS**2) > 0)[cells]
         return _Plan(rows, origin, ground, floors)
 
     def _join(self, plan: _Plan, outputs: list[Output]) -> Output:

@@ -8,6 +8,7 @@ import torch
 
 from mmsparse.datasets.encoding import PER_CLOUD, Encoding, field_of, scaled
 from mmsparse.io import PointCloud
+from mmsparse.utils.columns import take_rows
 
 
 class Cloud:
@@ -31,15 +32,11 @@ class Cloud:
 
     def sample(self, rows: np.ndarray | slice, origin: np.ndarray) -> dict[str, Any]:
         """Those `rows`, measured from `origin` while they are still float64."""
-        points = _take(self.table, rows)
+        points = take_rows(self.table, rows)
         if origin.any():
             points = points.astype(np.float32)
-            points[:, :3] = _take(self.xyz, rows) - origin
+            points[:, :3] = take_rows(self.xyz, rows) - origin
         return {"id": self.name, "points": points}
-
-
-def _take(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-    return array[rows] if isinstance(rows, slice) else array.take(rows, 0)  # quicker than indexing
 
 
 def finite_rows(points: np.ndarray) -> np.ndarray | None:
@@ -74,7 +71,7 @@ def as_cloud(
 
     kept = finite_rows(cloud.xyz)
     rows = slice(None) if kept is None else kept
-    xyz = cloud.xyz[rows].astype(np.float64, copy=False)
+    xyz = np.asfortranarray(cloud.xyz[rows], np.float64)
     xyz = xyz / divisors["xyz"] if "xyz" in divisors else xyz
     table = cloud.table[rows].astype(np.float32)
     table[:, :3] = xyz

@@ -20,7 +20,8 @@ from mmsparse.models import Batch, Model
 Sample = Mapping[str, Any]  # with an `id` and (P, C) float32 `points`
 Check = Callable[[], None]
 
-CLOUDS_A_PASS, POINTS_A_PASS = 8, 2**19  # small clouds share a pass, up to these
+# Small clouds share a pass, up to these.
+CLOUDS_A_PASS, POINTS_A_PASS, MAP_CELLS_A_PASS = 8, 2**19, 2**18
 MOST_GRAPHED_POINTS = 2**21  # more gain nothing from a graph, which would keep their memory
 
 
@@ -51,6 +52,14 @@ class Passes:
         self._divisors = {} if divisors is None else {"cpu": torch.tensor(divisors).float()}
         self._graphed = GraphedCall(model, {"points": np.nan, "samples_after": 0})
         self._lock = threading.Lock()  # threads share a graph's buffers
+        self._weight = next(model.parameters(), torch.empty(0))
+        by_map = MAP_CELLS_A_PASS // getattr(model, "map_cells", 1)
+        self._most_clouds = min(CLOUDS_A_PASS, 1 << max(by_map.bit_length() - 1, 0))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is."""
+        return self._weight.device
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_lock": None}
@@ -60,7 +69,7 @@ class Passes:
 
     def run(self, jobs: Iterable[tuple[Sample, Check | None]]) -> Iterator[Output]:
         """The prediction for each sample. Its check is called first, or while the GPU works."""
-        device = device_of(self.model)
+        device = self.device
         replays = self.cuda_graph and device.type == "cuda" and self.model.predicts_padded()
         group: list[tuple[Sample, Check | None]] = []
         points = 0
@@ -70,7 +79,7 @@ class Passes:
                 yield from self._run_group(group, device, replays)
                 group, points = [], len(job[0]["points"])
             group.append(job)
-            if not replays or len(group) == CLOUDS_A_PASS:
+            if not replays or len(group) == self._most_clouds:
                 yield from self._run_group(group, device, replays)
                 group, points = [], 0
         if group:
@@ -125,7 +134,7 @@ class Passes:
         if self._divisors and device not in self._divisors:
             self._divisors[device] = self._divisors["cpu"].to(device)
         try:
-            with self._lock, _computing_in(self.dtype, device):
+            with self._lock:
                 arrays = self._graphed.from_host(self._predict_padded, inputs, device, checks)
         except _NotReplayable as error:
             self.cuda_graph = False
@@ -142,7 +151,8 @@ class Passes:
             points = _encoded(points, self._divisors[points.device])
         batch_index = batch_size - 1 - inputs["samples_after"] if batch_size > 1 else None
         try:
-            return self.model.predict_padded(points, batch_index, batch_size)
+            with _computing_in(self.dtype, points.device):
+                return self.model.predict_padded(points, batch_index, batch_size)
         except (TypeError, ValueError) as error:  # as from a backbone that needs the grid's shape
             raise _NotReplayable(error) from error
 
@@ -212,7 +222,11 @@ def predict_sample(passes: Passes, sample: Sample, encoding: Encoding) -> Output
             return next(passes.run([(sample, None)]))
         except FloatingPointError as error:
             raise FloatingPointError(f"sample {error}") from error
-    cloud, origin = Cloud(f"sample {sample['id']}", sample["points"]), np.zeros(3)
+    points = sample["points"]
+    cloud, origin = (
+        Cloud(f"sample {sample['id']}", points, np.asfortranarray(points[:, :3])),
+        np.zeros(3),
+    )
     cover = HeightCover(model, cloud.xyz, lambda pieces: passes.over_pieces(cloud, pieces))
     if encoding.block_size:
         return next(cover([(slice(None), origin)]))

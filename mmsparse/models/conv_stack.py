@@ -36,26 +36,29 @@ class ConvStack(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         """The map (B, C', H', W') that the layers make of `x` (B, C, H, W)."""
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        dtype = product_dtype(x)
+        layers = self.folded(dtype)
+        if layers is None:
             return super().forward(x)
+        x = x.to(dtype)
+        for conv, weight, bias in layers:
+            x = conv_relu(x, conv, weight, bias)
+        return x
+
+    def folded(self, dtype: torch.dtype) -> list[tuple[Any, Tensor, Tensor]] | None:
+        """Each convolution, with a weight and bias that include its norm.
+
+        None unless those may stand in for a call of the layers, which is in plain inference.
+        """
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
         layers: list[Any] = list(self)
         if any(m.training or not unwatched(m) for m in layers):
-            return super().forward(x)
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        fuse_relu = x.dtype == torch.float16 and torch.backends.cudnn.is_acceptable(x)
-        for index in range(0, len(layers), 3):
-            conv = layers[index]
-            weight, bias = self._fold(index, conv, layers[index + 1], x.dtype)
-            if conv.transposed:
-                x = F.conv_transpose2d(x, weight, bias, conv.stride, conv.padding).relu_()
-            elif fuse_relu:
-                x = torch.cudnn_convolution_relu(
-                    x, weight, bias, conv.stride, conv.padding, conv.dilation, 1
-                )
-            else:
-                x = F.conv2d(x, weight, bias, conv.stride, conv.padding).relu_()
-        return x
+            return None
+        return [
+            (layers[index], *self._fold(index, layers[index], layers[index + 1], dtype))
+            for index in range(0, len(layers), 3)
+        ]
 
     def _fold(self, index: int, conv: Any, norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         sources = (conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var)
@@ -70,3 +73,33 @@ class ConvStack(nn.Sequential):
             weight = weight.to(dtype, memory_format=torch.channels_last)
             self._folded[index] = state, weight, (norm.bias - norm.running_mean * scale).to(dtype)
         return self._folded[index][1:]
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type that a convolution of `x` computes in."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def conv_relu(x: Tensor, conv: Any, weight: Tensor, bias: Tensor) -> Tensor:
+    """A convolution with the geometry of `conv` and another `weight` and `bias`, and a ReLU."""
+    if conv.transposed:
+        return F.conv_transpose2d(x, weight, bias, conv.stride, conv.padding).relu_()
+    if x.dtype == torch.float16 and torch.backends.cudnn.is_acceptable(x):
+        return torch.cudnn_convolution_relu(
+            x, weight, bias, conv.stride, conv.padding, conv.dilation, 1
+        )
+    return F.conv2d(x, weight, bias, conv.stride, conv.padding).relu_()
+
+
+def single_layers(
+    stacks: Iterable[nn.Module], dtype: torch.dtype
+) -> list[tuple[Any, Tensor, Tensor]] | None:
+    """What `folded` gives for `stacks` of one layer each, if none of them needs to be called."""
+    layers = []
+    for stack in stacks:
+        folded = stack.folded(dtype) if type(stack) is ConvStack and unwatched(stack) else None
+        if folded is None or len(folded) != 1:
+            return None
+        layers += folded
+    return layers

@@ -148,6 +148,19 @@ def test_a_replay_follows_the_model_in_any_thread_and_copy(checkpoints, gpu, nam
     assert graphs_of(model)
 
 
+def test_an_interrupted_call_leaves_no_points_behind(checkpoints, gpu, monkeypatch):
+    model = load_model(checkpoints["second"], device=gpu, dtype="float32")
+    model.predict(cloud(3000))
+
+    def interrupt(graph):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.cuda.CUDAGraph, "replay", interrupt)
+        model.predict(cloud(3000))
+    assert_same(model.predict(cloud(300)), alone(model.module, cloud(300)))
+
+
 def test_what_a_graph_would_skip_is_run_eagerly(checkpoints, gpu, caplog):
     model, calls = load_model(checkpoints["minkunet"], device=gpu, dtype="float32"), []
     want = model.predict(cloud(500))

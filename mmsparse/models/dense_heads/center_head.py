@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
 from mmsparse.models.dense_heads.base import BoxHead
+from mmsparse.models.dense_heads.branches import run_branches
 from mmsparse.models.losses.detection import BoxLoss, ScoreLoss
 from mmsparse.models.parts import build_as
 from mmsparse.models.task_modules.center_coding import CenterBoxCoder
@@ -182,9 +183,9 @@ class CenterHead(BoxHead):
         """
         x = self.shared_conv(x)
         heads: list[Any] = list(self.task_heads)
-        maps = [head["heatmap"](x) for head in heads]
-        maps += [head[name](x) for head in heads for name in self._branches]
-        return torch.cat([part.permute(0, 2, 3, 1) for part in maps], 3)
+        branches = [head["heatmap"] for head in heads]
+        branches += [head[name] for head in heads for name in self._branches]
+        return run_branches(branches, x)
 
     def targets(
         self, boxes: Tensor, labels: Tensor, velocities: Tensor | None = None

@@ -123,6 +123,7 @@ class VoxelDetector(Model):
             encoded = Scale(encoder.out_channels, encoder.stride)
             head_map = self._build_map_parts(encoded, backbone, neck)
             layout = FeatureLayout(list(encoder.scales), encoded, head_map)
+            self.map_cells = math.prod(self._map_shape(head_map.stride))
             derived = {
                 "in_channels": head_map.channels,
                 "point_range": self.point_range,

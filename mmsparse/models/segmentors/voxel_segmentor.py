@@ -235,11 +235,11 @@ class VoxelSegmentor(Model):
 
         cells = self.cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
         sites, first, inverse = distinct_sites(torch.cat([sample[:, None], cells], 1), grids)
-        features = points.index_select(0, first)
+        features = points.gather(0, first[:, None].expand(-1, points.shape[1]))  # quickest
         if self.centred:
             features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
         labels = _best_classes(self(SparseTensor(features, sites)))
-        labels = labels.index_select(0, inverse.clamp_min(0)).masked_fill_(spare, -1)
+        labels = labels[inverse].masked_fill_(spare, -1)
         return {"labels": labels, "extents": extents}
 
     def unpadded(
@@ -272,9 +272,10 @@ class VoxelSegmentor(Model):
         return whole["labels"]
 
 
-def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,) int32
+def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,)
     best, labels = logits.detach().max(1)
-    return labels.int().masked_fill_((best - best).isnan(), _OVERFLOWED)
+    labels = labels.short() if logits.shape[1] < 2**15 else labels  # less to copy to the host
+    return labels.masked_fill_((best - best).isnan(), _OVERFLOWED)
 
 
 def _by_cloud(labels: np.ndarray, sizes: Sequence[int]) -> list[dict[str, np.ndarray]]:
