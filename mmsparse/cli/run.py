@@ -6,15 +6,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmsparse.compat.aliases import LIST_VARIABLE
+
 
 def main(arguments: Sequence[str]) -> int:
     """Runs a script that imports spconv, MinkowskiEngine or pointops on mmsparse."""
     parser = argparse.ArgumentParser(
         "mmsparse run",
-        usage="%(prog)s (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--list] (SCRIPT | -m MODULE) [ARGS ...]",
         description=main.__doc__,
         epilog="The arguments go to Python as they are.",
     )
+    parser.add_argument("--list", action="store_true", help="name each module as it is replaced")
+    environment = dict(os.environ)
+    if arguments and arguments[0] == "--list":
+        arguments, environment[LIST_VARIABLE] = arguments[1:], "1"
     if not arguments:
         parser.error("name a script to run")
     if arguments[0] in ("-h", "--help"):
@@ -24,6 +30,6 @@ def main(arguments: Sequence[str]) -> int:
         str(Path(__file__).resolve().parents[1] / "compat" / "_startup"),
         os.environ.get("PYTHONPATH"),
     ]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # In place of this process, so that signals and the exit status need no passing on.
     os.execve(sys.executable, [sys.executable, *arguments], environment)
