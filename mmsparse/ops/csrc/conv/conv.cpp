@@ -65,6 +65,7 @@ void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& t
   job.residual = residual.data;
   job.relu = relu;
   if (!job.table.rows) return;
+  call.to_fill(out);
   char* scratch = MMS_WORKSPACE(call, conv_workspace_bytes, job);
   MMS_RUN_SIMD(call, conv, job, scratch);
 }

@@ -13,6 +13,23 @@ constexpr int kChunkPairs = 96;  // gathered at a time; one panel of them fits t
 constexpr int kLeastRunPairs = 16 * kChunkPairs;
 constexpr int kRunsWanted = 64;
 
+// As many rows as the accumulators, and their pointers, have registers for.
+constexpr int tile_rows(int vectors) { return vectors == kMaxPanelVectors ? 6 : 8; }
+
+// Channels are cut into equal panels, each a few vectors wide.
+template <class T>
+struct Panels {
+  int count, vectors;
+
+  explicit Panels(int channels) {
+    const int total = int(ceil_div(channels, Simd<T>::kLanes));
+    count = int(ceil_div(total, kMaxPanelVectors));
+    vectors = int(ceil_div(total, count));
+  }
+  int width() const { return vectors * Simd<T>::kLanes; }
+  int padded_channels() const { return count * width(); }
+};
+
 template <class T>
 struct WeightGradient {
   const WeightGradJob& job;
@@ -87,9 +104,8 @@ struct WeightGradient {
           const T* column = grads + first;
           multiply_tile<rows(), V>(
               [&](int r, int64_t p) { return column[p * pitch + r]; },
-              features + panel * kChunkPairs * kWidth, pairs,
-              [&](int r) { return partial + int64_t(first + r) * padded + panel * kWidth; },
-              [](int64_t) {});
+              features + panel * kChunkPairs * kWidth, kWidth, pairs,
+              [&](int r) { return partial + int64_t(first + r) * padded + panel * kWidth; });
         });
   }
 
