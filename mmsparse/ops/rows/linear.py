@@ -155,7 +155,7 @@ def gelu_mlp(
     next_bias: Tensor | None,
     count: Tensor | None = None,
 ) -> Tensor:
-    """Two linear layers with an exact GELU between them. It follows autocast.
+    """Two linear layers with a GELU between them. It follows autocast.
 
     In 16-bit types on a GPU, with widths that are multiples of 8, the backward pass computes the
     hidden layer again, so that only `x` is kept. Spare rows are treated as by `linear`.

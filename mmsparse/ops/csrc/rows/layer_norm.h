@@ -21,13 +21,23 @@ struct RowDrop {
   const int* seed;  // null keeps every row
   uint32_t threshold;
   double kept_scale;
+};
 
-  MMS_INLINE double scale(int row) const {
-    if (!seed) return 1;
-    uint32_t bits = uint32_t(row) * 0x9e3779b9u + uint32_t(*seed);
+template <class T>
+struct RowScales {
+  uint32_t seed, threshold;
+  T kept_scale;
+
+  MMS_INLINE explicit RowScales(const RowDrop& drop)
+      : seed(drop.seed ? *drop.seed : 0),
+        threshold(drop.threshold),
+        kept_scale(T(drop.kept_scale)) {}
+
+  MMS_INLINE T operator[](int row) const {
+    uint32_t bits = uint32_t(row) * 0x9e3779b9u + seed;
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-    return (bits ^ bits >> 16) < threshold ? 0 : kept_scale;
+    return (bits ^ bits >> 16) < threshold ? T(0) : kept_scale;
   }
 };
 

@@ -13,6 +13,26 @@ constexpr int kMostThreads = kMaxLayerNormChannels / kValues;
 template <class T>
 using Values = Pack<T, kValues>;
 
+template <class To, class From>
+__device__ __forceinline__ Values<To> converted(const Values<From>& from) {
+  Values<To> to;
+  MMS_UNROLL
+  for (int v = 0; v < kValues; ++v) to[v] = To(from[v]);
+  return to;
+}
+
+// Values on their way from memory. As whole words, nothing touches them until they are needed.
+template <class T>
+struct Fetched {
+  uint4 words[sizeof(Values<T>) / sizeof(uint4)];
+
+  __device__ __forceinline__ Values<Accumulator<T>> values() const {
+    Values<T> narrow;
+    memcpy(&narrow, words, sizeof narrow);
+    return converted<Accumulator<T>>(narrow);
+  }
+};
+
 // `lanes` threads, a power of two, share a row. kPacked says that rows are whole, aligned packs.
 template <class T, bool kPacked>
 struct Place {
@@ -33,18 +53,22 @@ struct Place {
   }
 
   // Zeros stand for a null matrix, a row past `rows` and the channels past the last.
-  __device__ __forceinline__ Values<T> load(const void* matrix, int row, int rows) const {
-    Values<T> values = {};
-    if (!matrix || row >= rows) return values;
+  __device__ __forceinline__ Fetched<T> fetch(const void* matrix, int row, int rows) const {
+    Fetched<T> fetched = {};
     const T* from = static_cast<const T*>(matrix) + int64_t(row) * channels + channel;
+    const bool present = matrix && row < rows;
     if constexpr (kPacked) {
-      if (has(0)) values = load_pack<kValues>(from);
+      MMS_UNROLL
+      for (int i = 0; i < sizeof fetched / sizeof(uint4); ++i)
+        if (present && has(0)) fetched.words[i] = reinterpret_cast<const uint4*>(from)[i];
     } else {
+      Values<T> values = {};
       MMS_UNROLL
       for (int v = 0; v < kValues; ++v)
-        if (has(v)) values[v] = from[v];
+        if (present && has(v)) values[v] = from[v];
+      memcpy(&fetched, &values, sizeof values);
     }
-    return values;
+    return fetched;
   }
 
   __device__ __forceinline__ void store(void* matrix, int row, const Values<T>& values) const {
@@ -77,42 +101,48 @@ struct Place {
     return values;
   }
 
-  // The mean over a row, from each thread's sum. The whole block must call it.
-  __device__ __forceinline__ Sum mean(Sum sum) const {
+  // Turns each thread's sums into their means over the row. The whole block must call it.
+  template <int N>
+  __device__ __forceinline__ void means(Sum (&sums)[N]) const {
     MMS_UNROLL
-    for (int step = 1; step < kWarp; step *= 2)
-      if (step < lanes) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    if (lanes > kWarp) {
-      __shared__ Sum of_warp[kMostThreads / kWarp];
-      __syncthreads();
-      if (lane_index() == 0) of_warp[threadIdx.x / kWarp] = sum;
-      __syncthreads();
-      sum = 0;
-#pragma unroll 1
-      for (int warp = 0; warp < lanes / kWarp; ++warp) sum += of_warp[slot * lanes / kWarp + warp];
+    for (int step = 1; step < kWarp; step *= 2) {
+      MMS_UNROLL
+      for (Sum& sum : sums) {
+        const Sum other = __shfl_xor_sync(kAllLanes, sum, step);  // cheaper than a branch
+        if (step < lanes) sum += other;
+      }
     }
-    return sum * share;
-  }
-
-  // Gives the row a mean of 0 and a variance of 1, and returns the factor that did so.
-  __device__ __forceinline__ Sum standardize(Values<Sum>& x, Sum eps) const {
-    Sum sum = 0, squares = 0;
+    if (lanes > kWarp) {
+      __shared__ Sum of_warp[N][kMostThreads / kWarp];
+      __syncthreads();
+      MMS_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (lane_index() == 0) of_warp[i][threadIdx.x / kWarp] = sums[i];
+        sums[i] = 0;
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (int warp = slot * lanes / kWarp; warp < (slot + 1) * lanes / kWarp; ++warp) {
+        MMS_UNROLL
+        for (int i = 0; i < N; ++i) sums[i] += of_warp[i][warp];
+      }
+    }
     MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) sum += x[v];
-    const Sum centre = mean(sum);
-    MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) x[v] = has(v) ? x[v] - centre : 0, squares += x[v] * x[v];
-    const Sum inverse_std = rsqrt(mean(squares) + eps);
-    MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) x[v] *= inverse_std;
-    return inverse_std;
+    for (Sum& sum : sums) sum *= share;
   }
 
   __device__ __forceinline__ void normalize(Values<Sum>& x, Sum eps, const Values<Sum>& weight,
                                             const Values<Sum>& bias) const {
-    standardize(x, eps);
+    Sum mean[1] = {}, variance[1] = {};
     MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) x[v] = x[v] * weight[v] + bias[v];
+    for (int v = 0; v < kValues; ++v) mean[0] += x[v];
+    means(mean);
+    MMS_UNROLL
+    for (int v = 0; v < kValues; ++v) x[v] -= has(v) ? mean[0] : 0, variance[0] += x[v] * x[v];
+    means(variance);
+    const Sum inverse_std = rsqrt(variance[0] + eps);
+    MMS_UNROLL
+    for (int v = 0; v < kValues; ++v) x[v] = x[v] * inverse_std * weight[v] + bias[v];
   }
 
   // Turns `grad` into the gradient of the norm's input `x`.
@@ -120,17 +150,28 @@ struct Place {
                                                      const Values<Sum>& weight,
                                                      Values<Sum>& grad_weight,
                                                      Values<Sum>& grad_bias) const {
-    const Sum inverse_std = standardize(x, eps);
-    Sum constant = 0, slope = 0;
+    Values<Sum> scaled;
+    Sum first[2] = {}, second[2] = {};  // moments of x and of the scaled gradient
     MMS_UNROLL
     for (int v = 0; v < kValues; ++v) {
-      grad_weight[v] += grad[v] * x[v], grad_bias[v] += grad[v];
-      grad[v] *= weight[v];
-      constant += grad[v], slope += grad[v] * x[v];
+      scaled[v] = grad[v] * weight[v];
+      first[0] += x[v], first[1] += scaled[v];
     }
-    constant = mean(constant), slope = mean(slope);
+    means(first);
     MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) grad[v] = (grad[v] - constant - x[v] * slope) * inverse_std;
+    for (int v = 0; v < kValues; ++v) {
+      x[v] -= has(v) ? first[0] : 0;
+      second[0] += x[v] * x[v], second[1] += scaled[v] * x[v];
+    }
+    means(second);
+    const Sum inverse_std = rsqrt(second[0] + eps);
+    const Sum constant = first[1] * inverse_std, slope = second[1] * inverse_std * inverse_std;
+    MMS_UNROLL
+    for (int v = 0; v < kValues; ++v) {
+      const Sum standard = x[v] * inverse_std;
+      grad_weight[v] += grad[v] * standard, grad_bias[v] += grad[v];
+      grad[v] = scaled[v] * inverse_std - constant - standard * slope;
+    }
   }
 
   // Adds up `sums` over the block's rows, in a fixed order.
@@ -148,44 +189,31 @@ struct Place {
   }
 };
 
-template <class To, class From>
-__device__ __forceinline__ Values<To> converted(const Values<From>& from) {
-  Values<To> to;
-  MMS_UNROLL
-  for (int v = 0; v < kValues; ++v) to[v] = To(from[v]);
-  return to;
-}
-
-// Threads past the last row work on zeros, which an eps of 0 would turn into NaN.
-template <class Sum>
-__device__ __forceinline__ Sum eps_of(const LayerNorm& norm, bool live) {
-  return live ? Sum(norm.eps) : Sum(1);
-}
-
 template <class T, bool kPacked>
 __global__ void __launch_bounds__(kMostThreads) residual_kernel(const ResidualJob job, int lanes) {
   using Sum = Accumulator<T>;
   const Place<T, kPacked> place(job.channels, lanes);
   const int rows = job.rows.live(), stride = gridDim.x * place.slots;
   int row = blockIdx.x * place.slots + place.slot;
-  auto next_x = place.load(job.x, row, rows), next_branch = place.load(job.branch, row, rows);
+  auto next_x = place.fetch(job.x, row, rows), next_branch = place.fetch(job.branch, row, rows);
   const auto weight = place.parameter(job.norm.weight, 1), bias = place.parameter(job.norm.bias, 0);
   const auto branch_weight = place.parameter(job.branch_norm.weight, 1),
              branch_bias = place.parameter(job.branch_norm.bias, 0);
+  const RowScales<Sum> scales(job.drop);
+  const Sum eps = job.norm.eps, branch_eps = job.branch_norm.eps;
   for (; row - place.slot < rows; row += stride) {
-    auto x = converted<Sum>(next_x), branch = converted<Sum>(next_branch);
-    next_x = place.load(job.x, row + stride, rows);
-    next_branch = place.load(job.branch, row + stride, rows);
-    if (job.branch_norm.present)
-      place.normalize(branch, Sum(job.branch_norm.eps), branch_weight, branch_bias);
-    const Sum scale = Sum(job.drop.scale(row));
+    auto x = next_x.values(), branch = next_branch.values();
+    next_x = place.fetch(job.x, row + stride, rows);
+    next_branch = place.fetch(job.branch, row + stride, rows);
+    if (job.branch_norm.present) place.normalize(branch, branch_eps, branch_weight, branch_bias);
+    const Sum scale = scales[row];
     MMS_UNROLL
     for (int v = 0; v < kValues; ++v) x[v] += scale * branch[v];
     const auto total = converted<T>(x);
     if (row < rows) place.store(job.total, row, total);
     if (!job.norm.present) continue;
     x = converted<Sum>(total);  // as the backward pass will read it
-    place.normalize(x, Sum(job.norm.eps), weight, bias);
+    place.normalize(x, eps, weight, bias);
     if (row < rows) place.store(job.normed, row, converted<T>(x));
   }
   place.clear_spare_rows(job.total, job.rows);
@@ -199,38 +227,41 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const Place<T, kPacked> place(job.channels, lanes);
   const int rows = job.rows.live(), stride = gridDim.x * place.slots;
   struct Row {
-    Values<T> grad_normed, total, grad_total, branch;
+    Fetched<T> grad_normed, total, grad_total, branch;
   };
-  const auto load = [&](int row) {
-    return Row{place.load(job.grad_normed, row, rows), place.load(job.total, row, rows),
-               place.load(job.grad_total, row, rows), place.load(job.branch, row, rows)};
+  const auto fetch = [&](int row) {
+    return Row{place.fetch(job.grad_normed, row, rows), place.fetch(job.total, row, rows),
+               place.fetch(job.grad_total, row, rows), place.fetch(job.branch, row, rows)};
   };
   int row = blockIdx.x * place.slots + place.slot;
-  Row next = load(row);
+  Row next = fetch(row);
   const auto weight = place.parameter(job.norm.weight, 1),
              branch_weight = place.parameter(job.branch_norm.weight, 1);
   Values<Sum> sums[kNormParameters] = {};
+  const RowScales<Sum> scales(job.drop);
+  const Sum eps = job.norm.eps, branch_eps = job.branch_norm.eps;
   for (; row - place.slot < rows; row += stride) {
+    const bool live = row < rows;  // the others are zeros, which an eps of 0 would turn into NaN
     const Row given = next;
-    next = load(row + stride);
+    next = fetch(row + stride);
     Values<Sum> grad = {};
     if (job.norm.present) {
-      grad = converted<Sum>(given.grad_normed);
-      place.normalize_backward(grad, converted<Sum>(given.total), eps_of<Sum>(job.norm, row < rows),
-                               weight, sums[kWeight], sums[kBias]);
+      grad = given.grad_normed.values();
+      place.normalize_backward(grad, given.total.values(), live ? eps : 1, weight, sums[kWeight],
+                               sums[kBias]);
     }
+    const auto grad_total = given.grad_total.values();
     MMS_UNROLL
-    for (int v = 0; v < kValues; ++v) grad[v] += Sum(given.grad_total[v]);
-    if (row < rows) place.store(job.grad_x, row, converted<T>(grad));
+    for (int v = 0; v < kValues; ++v) grad[v] += grad_total[v];
+    if (live) place.store(job.grad_x, row, converted<T>(grad));
     if (!job.grad_branch) continue;
-    const Sum scale = Sum(job.drop.scale(row));
+    const Sum scale = scales[row];
     MMS_UNROLL
     for (int v = 0; v < kValues; ++v) grad[v] *= scale;
     if (job.branch_norm.present)
-      place.normalize_backward(grad, converted<Sum>(given.branch),
-                               eps_of<Sum>(job.branch_norm, row < rows), branch_weight,
+      place.normalize_backward(grad, given.branch.values(), live ? branch_eps : 1, branch_weight,
                                sums[kBranchWeight], sums[kBranchBias]);
-    if (row < rows) place.store(job.grad_branch, row, converted<T>(grad));
+    if (live) place.store(job.grad_branch, row, converted<T>(grad));
   }
   place.clear_spare_rows(job.grad_x, job.rows);
   place.clear_spare_rows(job.grad_branch, job.rows);

@@ -74,12 +74,13 @@ template <class T>
 void forward(const Context& context, const ResidualJob& job) {
   const int channels = job.channels;
   const RowNorm<T> branch_norm(job.branch_norm, channels), norm(job.norm, channels);
+  const RowScales<T> scales(job.drop);
   const auto one_row = [&](int row) {
     const int64_t at = int64_t(row) * channels;
     const T* x = static_cast<const T*>(job.x) + at;
     T* total = static_cast<T*>(job.total) + at;
     if (job.branch) {
-      const T *branch = static_cast<const T*>(job.branch) + at, scale = T(job.drop.scale(row));
+      const T *branch = static_cast<const T*>(job.branch) + at, scale = scales[row];
       if (job.branch_norm.present) branch_norm.forward(branch, total), branch = total;
 #pragma omp simd
       for (int c = 0; c < channels; ++c) total[c] = x[c] + scale * branch[c];
@@ -100,6 +101,7 @@ template <class T>
 void backward(const Context& context, const ResidualGradJob& job) {
   const int64_t channels = job.channels, rows = job.rows.live();
   const RowNorm<T> branch_norm(job.branch_norm, job.channels), norm(job.norm, job.channels);
+  const RowScales<T> scales(job.drop);
   const auto one_row = [&](int row, T* sums) {
     const auto row_of = [&](const void* matrix) {
       return static_cast<const T*>(matrix) + row * channels;
@@ -116,7 +118,7 @@ void backward(const Context& context, const ResidualGradJob& job) {
     }
     if (!job.grad_branch) return;
     T* grad_branch = static_cast<T*>(job.grad_branch) + row * channels;
-    const T scale = T(job.drop.scale(row));
+    const T scale = scales[row];
 #pragma omp simd
     for (int c = 0; c < channels; ++c) grad_branch[c] = scale * grad_x[c];
     if (job.branch_norm.present)

@@ -1,4 +1,4 @@
-// Both kernels stream chunks through a ring in shared memory, and multiply them with mma.sync.
+// The gradients of a weight and a bias. Chunks of rows stream through a ring in shared memory.
 // Rows there are 16 bytes longer than their values, which keeps ldmatrix free of bank conflicts.
 #include "common/warp.cuh"
 #include "conv/ptx.cuh"
@@ -15,7 +15,7 @@ void dispatch_16_bit(DType dtype, Body body) {
   dtype == DType::Float16 ? body(__half()) : body(__nv_bfloat16());
 }
 
-// Weight gradients. Four warps take a square tile of the weight, and every `parts`th chunk of rows.
+// Four warps take a square tile of the weight, and every `parts`th chunk of rows.
 template <int kTile>
 struct GradTile {
   static constexpr int kThreads = 128, kRows = 4096 / kTile, kPitch = 2 * kTile + 16;
@@ -118,154 +118,6 @@ int grad_tiles(const LinearShape& shape) {
   return ceil_div(shape.inputs, grad_tile(shape)) * ceil_div(shape.outputs, grad_tile(shape));
 }
 
-// The GELU and its derivative. erfc is from Abramowitz and Stegun (7.1.26), good to 1.5e-7.
-__device__ __forceinline__ void gelu(float x, float& value, float& slope) {
-  float t, bell;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.23164189f * fabsf(x)));
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(bell) : "f"(-0.72134752f * x * x));
-  const float series =
-      0.12741479f + t * (-0.14224837f + t * (0.71070687f + t * (-0.72657601f + t * 0.53070271f)));
-  const float tail = t * series * bell, share = x > 0 ? 1 - tail : tail;
-  value = x * share;
-  slope = share + 0.39894228f * x * bell;
-}
-
-// The hidden layer. A block keeps 128 hidden units, and takes tiles of 128 rows in turn.
-constexpr int kHiddenTile = 128, kChunk = 32, kChunkPitch = 2 * kChunk + 16;
-constexpr int kChunkBytes = kHiddenTile * kChunkPitch, kHiddenBytes = kStages * 2 * kChunkBytes;
-
-// The unit that takes a column of the tile. In this order, a lane's results are eight neighbours.
-__device__ __forceinline__ int unit_at(int column) {
-  return column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
-}
-
-template <class T, bool kBackward, int kBlocks>
-__global__ void __launch_bounds__(512 / kBlocks, 2) gelu_hidden_kernel(const HiddenJob job) {
-  constexpr int kThreads = 512 / kBlocks;
-  extern __shared__ __align__(16) char ring[];
-  __shared__ __align__(16) float bias[kHiddenTile];
-  if constexpr (kHasTensorCores<T>) {
-    const int rows = job.rows.live(), stride = gridDim.y * kHiddenTile;
-    const int first_unit = blockIdx.x * kHiddenTile;
-
-    // Fetching runs ahead of the products, from one into the next and from tile to tile.
-    int next_row = blockIdx.y * kHiddenTile, next_input = 0, next_stage = 0;
-    bool next_is_grad = false;
-    const auto fetch = [&] {
-      if (next_row < rows) {
-        const int segment = threadIdx.x % 4, input = next_input + 8 * segment;
-        const char* x = static_cast<const char*>(next_is_grad ? job.grad : job.x) + 2 * input;
-        const char* weight =
-            static_cast<const char*>(next_is_grad ? job.next_weight : job.weight) + 2 * input;
-        MMS_UNROLL
-        for (int i = 0; i < 4 * kHiddenTile / kThreads; ++i) {
-          const int place = (i * kThreads + threadIdx.x) / 4;
-          const int row = next_row + place, unit = first_unit + unit_at(place);
-          const uint32_t to = shared_address(ring) + next_stage * 2 * kChunkBytes +
-                              place * kChunkPitch + 16 * segment;
-          copy_segment(to, row_address(x, row, 2 * job.inputs), row < rows && input < job.inputs);
-          copy_segment(to + kChunkBytes, row_address(weight, unit, 2 * job.inputs),
-                       unit < job.outputs && input < job.inputs);
-        }
-        next_stage = (next_stage + 1) % kStages;
-        if ((next_input += kChunk) >= job.inputs) {
-          next_input = 0, next_is_grad = kBackward && !next_is_grad;
-          if (!next_is_grad) next_row += stride;
-        }
-      }
-      commit_copies();
-    };
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch();
-    if (threadIdx.x < kHiddenTile) {
-      const int unit = first_unit + threadIdx.x;
-      bias[threadIdx.x] = unit < job.outputs ? read_channel(job.bias, unit, 0.f) : 0.f;
-    }
-    __syncthreads();
-
-    const int lane = lane_index(), warp = threadIdx.x / kWarp;
-    const int own_row = warp / 2 * 16 * kBlocks, own_column = warp % 2 * 64;
-    const char* a_rows = ring + (own_row + lane % 16) * kChunkPitch + lane / 16 * 16;
-    const char* b_rows = ring + kChunkBytes +
-                         (own_column + lane % 8 + lane / 16 * 8) * kChunkPitch + lane / 8 % 2 * 16;
-    float sums[kBlocks][8][4];
-    int stage = 0;
-    const auto multiply = [&] {
-      for (int input = 0; input < job.inputs; input += kChunk, stage = (stage + 1) % kStages) {
-        wait_copies<kStages - 2>();
-        __syncthreads();
-        fetch();
-        MMS_UNROLL
-        for (int k = 0; k < kChunk; k += 16) {
-          const int at = stage * 2 * kChunkBytes + 2 * k;
-          uint32_t a[kBlocks][4], b[4];
-          MMS_UNROLL
-          for (int m = 0; m < kBlocks; ++m)
-            load_matrices<false>(a[m], a_rows + at + 16 * m * kChunkPitch);
-          MMS_UNROLL
-          for (int n = 0; n < 4; ++n) {
-            load_matrices<false>(b, b_rows + at + 16 * n * kChunkPitch);
-            MMS_UNROLL
-            for (int m = 0; m < kBlocks; ++m) {
-              mma<T, false>(sums[m][2 * n], a[m], b[0], b[1]);
-              mma<T, false>(sums[m][2 * n + 1], a[m], b[2], b[3]);
-            }
-          }
-        }
-      }
-    };
-    // A lane has two runs of eight units in each of its rows.
-    const auto sum_of = [&](int row, int run, int v) -> float& {
-      return sums[row / 2][4 * run + v / 2][row % 2 * 2 + v % 2];
-    };
-    const auto each_run = [&](auto visit) {
-      MMS_UNROLL
-      for (int i = 0; i < 4 * kBlocks; ++i) visit(i / 2, i % 2);
-    };
-    const int own_unit = own_column + lane % 4 * 8;
-
-    for (int first_row = blockIdx.y * kHiddenTile; first_row < rows; first_row += stride) {
-      const auto store = [&](void* matrix, int i, int run, const Pack<T, 8>& values) {
-        const int row = first_row + own_row + 8 * i + lane / 4;
-        const int unit = first_unit + own_unit + 32 * run;
-        if (row < rows && unit < job.outputs)
-          store_pack(static_cast<T*>(matrix) + int64_t(row) * job.outputs + unit, values);
-      };
-      each_run([&](int row, int run) {
-        const auto start = load_pack<8>(bias + own_unit + 32 * run);
-        MMS_UNROLL
-        for (int v = 0; v < 8; ++v) sum_of(row, run, v) = start[v];
-      });
-      multiply();
-      Pack<__half2, 4> slopes[2 * kBlocks][2];
-      each_run([&](int row, int run) {
-        Pack<T, 8> values;
-        float value[8], slope[8];
-        MMS_UNROLL
-        for (int v = 0; v < 8; ++v) {
-          gelu(sum_of(row, run, v), value[v], slope[v]);
-          values[v] = T(value[v]), sum_of(row, run, v) = 0;
-        }
-        MMS_UNROLL
-        for (int v = 0; v < 4; ++v)
-          slopes[row][run][v] = __floats2half2_rn(slope[2 * v], slope[2 * v + 1]);
-        store(job.hidden, row, run, values);
-      });
-      if constexpr (kBackward) {
-        multiply();
-        each_run([&](int row, int run) {
-          Pack<T, 8> values;
-          MMS_UNROLL
-          for (int v = 0; v < 8; ++v) {
-            const __half2 pair = slopes[row][run][v / 2];
-            values[v] = T(sum_of(row, run, v) * (v % 2 ? __high2float(pair) : __low2float(pair)));
-          }
-          store(job.grad_before, row, run, values);
-        });
-      }
-    }
-  }
-}
-
 }  // namespace
 
 bool has_linear_kernels(DType dtype) {
@@ -300,20 +152,6 @@ void linear_grads(const Context& context, const LinearGradJob& job) {
                                  weights + job.outputs,
                                  {job.grad_weight, job.grad_bias},
                                  {weights, job.outputs}});
-}
-
-void gelu_hidden(const Context& context, const HiddenJob& job) {
-  const int across = ceil_div(job.outputs, kHiddenTile);
-  const dim3 grid(across, std::min<int64_t>(ceil_div(job.rows.capacity, kHiddenTile),
-                                            std::max(1, 2 * context.multiprocessors / across)));
-  if (!grid.y) return;
-  dispatch_16_bit(job.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    if (job.grad)
-      launch_with_shared<gelu_hidden_kernel<T, true, 2>>(context, grid, 256, kHiddenBytes, job);
-    else
-      launch_with_shared<gelu_hidden_kernel<T, false, 2>>(context, grid, 256, kHiddenBytes, job);
-  });
 }
 
 }  // namespace mmsparse::cuda
