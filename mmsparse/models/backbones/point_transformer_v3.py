@@ -69,7 +69,7 @@ class _Block(nn.Module):
         elif plain and len(x) > conv.spec.volume * conv.in_channels:
             weight, bias = _fold(conv, linear)
         else:
-            return sites.apply_to_rows(linear, conv(SparseTensor(x, sites)).features)
+            return _linear(linear, conv(SparseTensor(x, sites)).features, sites)
         return ops.sparse_conv(x, weight, sites.kernel_map(conv.spec)[0], bias)
 
     def _kept_fold(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -90,6 +90,12 @@ def _fold(conv: Any, linear: Any) -> tuple[Tensor, Tensor]:
     return weight, (linear.weight * conv.bias).sum(1) + linear.bias
 
 
+def _linear(layer: Any, x: Tensor, sites: CoordSet) -> Tensor:
+    if type(layer) is nn.Linear and unwatched(layer):
+        return ops.linear(x, layer.weight, layer.bias, sites.count)
+    return sites.apply_to_rows(layer, x)
+
+
 class _Projection(nn.Module):
     """Linear, an optional maximum over each 2 x 2 x 2 cells, batch norm and GELU."""
 
@@ -106,7 +112,7 @@ class _Projection(nn.Module):
         return shielded_children(self)
 
     def forward(self, x: Tensor, sites: CoordSet, pool: bool = False) -> Tensor:
-        x = sites.apply_to_rows(self.linear, x)
+        x = _linear(self.linear, x, sites)
         if pool:
             halving, sites = sites.kernel_map(_HALVING)
             x = ops.sparse_max_pool(x, halving)
