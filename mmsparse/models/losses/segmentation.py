@@ -150,12 +150,14 @@ class LovaszLoss(SegmentationLoss):
     def _unweighted(self, logits: Tensor, labels: Tensor) -> Tensor:
         own, shares = self._one_hot(labels), logits.T.softmax(0)
         errors, counts = torch.where(own, 1 - shares, shares), own.sum(1, keepdim=True)
-        order = errors.detach().argsort(dim=1, descending=True, stable=True)
-        # 1 - IoU if the rows so far were all wrong. An ignored row adds to neither count, so its
-        # step is 0 wherever it is sorted to.
-        missed = own.gather(1, order).cumsum(1)
-        claimed = (~own & (labels >= 0)).gather(1, order).cumsum(1)
-        jaccard = (missed + claimed).to(errors.dtype) / (counts + claimed).clamp_min(1)
+        labelled = labels >= 0
+        order = errors.detach().where(labelled, -1).argsort(dim=1, descending=True, stable=True)
+        # 1 - IoU if the rows so far were all wrong. Ignored rows come last, and their steps are 0.
+        wrong = torch.arange(1, len(labels) + 1, device=labels.device).minimum(labelled.sum())
+        # On a GPU, one long running sum is far quicker than a few side by side.
+        running = own.gather(1, order).flatten().cumsum(0, dtype=torch.int32).view_as(own)
+        union = (counts.cumsum(0) + wrong).sub_(running)
+        jaccard = wrong.to(errors.dtype) / union.clamp_min_(1)
         steps = jaccard.diff(dim=1, prepend=jaccard.new_zeros(len(jaccard), 1))
         steps = torch.empty_like(steps).scatter_(1, order, steps)
         return self._mean_of_present((errors * steps).sum(1), counts[:, 0])
