@@ -6,9 +6,11 @@ They do where nobody could tell: each has the `forward` that we know, and no hoo
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..graphs.obstacles import unwatched
+from ..ops.rows.linear import linear
 from ..ops.sparse.norm import Norm, batch_norm_act
 from ..sparse.tensor import SparseTensor
 from .layer import SparseModule
@@ -105,6 +107,16 @@ def apply_to_features(module: nn.Module, x: SparseTensor) -> SparseTensor:
     if x.sites.count is None or not any(one.requires_grad for one in module.parameters()):
         return x.replace_features(module(x.features))
     return x.with_features(x.sites.apply_to_rows(module, x.features))
+
+
+def apply_linear(layer: Any, x: Tensor, count: Tensor | None) -> Tensor:
+    """`layer(x)`, to whose gradients the spare rows after the first `count` add nothing."""
+    if type(layer) is nn.Linear and unwatched(layer):
+        return linear(x, layer.weight, layer.bias, count)
+    if count is None or not torch.is_grad_enabled():
+        return layer(x)
+    in_use = torch.arange(len(x), device=x.device)[:, None] < count
+    return layer(x.where(in_use, 0)).where(in_use, 0)
 
 
 def shielded_children(parent: nn.Module) -> list[str]:

@@ -180,7 +180,9 @@ def test_each_replay_draws_anew_and_as_an_eager_step_would(gpu, settings):
 
 def test_a_resumed_run_draws_what_an_unbroken_one_does(device):
     backbone = SMALL | {"drop_path": 0.3, "shuffle_orders": True}
-    config = segmentor(voxel_size=[0.8] * 3, model__backbone=backbone, device=device, workers=0)
+    config = segmentor(
+        voxel_size=[0.8] * 3, model__backbone=backbone, device=device, workers=0, amp=False
+    )
 
     def losses(trainer, steps):
         for _ in range(steps):

@@ -14,7 +14,7 @@ from mmsparse.models.backbones.curve_orders import CURVE_DEPTH, curve_orders
 from mmsparse.models.backbones.point_parts import TransformerBlock, drop_rates, norm_columns
 from mmsparse.models.checks import check_stages
 from mmsparse.nn import SerializedAttention, SerializedPatches, SubMConv, prefetch_maps
-from mmsparse.nn.fusion import normalize, shielded_children
+from mmsparse.nn.fusion import apply_linear, normalize, shielded_children
 from mmsparse.ops.points.curves import ORDERS
 from mmsparse.ops.runtime.precision import autocast_dtype
 from mmsparse.ops.runtime.tracing import tracing
@@ -69,7 +69,7 @@ class _Block(nn.Module):
         elif plain and len(x) > conv.spec.volume * conv.in_channels:
             weight, bias = _fold(conv, linear)
         else:
-            return _linear(linear, conv(SparseTensor(x, sites)).features, sites)
+            return apply_linear(linear, conv(SparseTensor(x, sites)).features, sites.count)
         return ops.sparse_conv(x, weight, sites.kernel_map(conv.spec)[0], bias)
 
     def _kept_fold(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -90,12 +90,6 @@ def _fold(conv: Any, linear: Any) -> tuple[Tensor, Tensor]:
     return weight, (linear.weight * conv.bias).sum(1) + linear.bias
 
 
-def _linear(layer: Any, x: Tensor, sites: CoordSet) -> Tensor:
-    if type(layer) is nn.Linear and unwatched(layer):
-        return ops.linear(x, layer.weight, layer.bias, sites.count)
-    return sites.apply_to_rows(layer, x)
-
-
 class _Projection(nn.Module):
     """Linear, an optional maximum over each 2 x 2 x 2 cells, batch norm and GELU."""
 
@@ -112,7 +106,7 @@ class _Projection(nn.Module):
         return shielded_children(self)
 
     def forward(self, x: Tensor, sites: CoordSet, pool: bool = False) -> Tensor:
-        x = _linear(self.linear, x, sites)
+        x = apply_linear(self.linear, x, sites.count)
         if pool:
             halving, sites = sites.kernel_map(_HALVING)
             x = ops.sparse_max_pool(x, halving)
