@@ -125,6 +125,15 @@ case(ops.nms3d, lambda m: (m.boxes(9, 7), m.data(9), 0.3))
 case(ops.batched_nms_rotated, lambda m: (m.boxes(2, 9, 7), m.data(2, 9, 3), 0.3, 0.0))
 case(ops.points_in_boxes_all, lambda m: (m.boxes(2, 23, 3), m.boxes(2, 4, 7)))
 case(ops.points_in_boxes_part, lambda m: (m.boxes(2, 23, 3), m.boxes(2, 4, 7)))
+case(ops.points_in_boxes_cpu, lambda m: (m.boxes(2, 23, 3), m.boxes(2, 4, 7)))
+case(ops.boxes_overlap_bev, lambda m: (m.boxes(9, 7), m.boxes(6, 7)))
+case(ops.nms3d_normal, lambda m: (m.boxes(9, 7), m.data(9), 0.3))
+case(ops.roiaware_pool3d, lambda m: (m.boxes(4, 7), m.boxes(43, 3), m.learnt(43, 4), (2, 3, 2), 5))
+case(ops.roipoint_pool3d, lambda m: (m.boxes(2, 43, 3), m.learnt(2, 43, 4), m.boxes(2, 4, 7), 5))
+case(
+    ops.voxel_query,
+    lambda m: ((1, 2, 1), 2.0, 4, *m.data(2, 9, 3), m.index(2, 9, 4), m.index(9, 2, *SHAPE)),
+)
 
 case(ops.knn, lambda m: (4, m.data(2, 43, 3), m.data(2, 9, 3)))
 case(ops.three_nn, lambda m: (m.data(2, 9, 3), m.data(2, 43, 3)))

@@ -11,15 +11,25 @@ from .boxes import (
     batched_nms_rotated,
     box_iou_rotated,
     boxes_iou3d,
+    boxes_overlap_bev,
     nms3d,
+    nms3d_normal,
     nms_rotated,
     points_in_boxes_all,
+    points_in_boxes_cpu,
     points_in_boxes_part,
 )
 from .points.curves import serialize
 from .points.frustum import FrustumCells, bev_pool
 from .points.group_points import gather_points, grouping_operation, three_interpolate
 from .points.query_and_group import QueryAndGroup
+from .points.rois import (
+    RoIAwarePool3d,
+    RoIPointPool3d,
+    roiaware_pool3d,
+    roipoint_pool3d,
+    voxel_query,
+)
 from .points.search import (
     ball_query,
     furthest_point_sample,
@@ -55,6 +65,8 @@ __all__ = [
     "Norm",
     "PairList",
     "QueryAndGroup",
+    "RoIAwarePool3d",
+    "RoIPointPool3d",
     "RowNorm",
     "Segments",
     "Voxelization",
@@ -67,6 +79,7 @@ __all__ = [
     "bev_pool",
     "box_iou_rotated",
     "boxes_iou3d",
+    "boxes_overlap_bev",
     "build_index",
     "corner_table",
     "dynamic_scatter",
@@ -85,13 +98,17 @@ __all__ = [
     "knn",
     "linear",
     "nms3d",
+    "nms3d_normal",
     "nms_rotated",
     "packed_furthest_point_sample",
     "packed_knn",
     "pair_attention",
     "patch_attention",
     "points_in_boxes_all",
+    "points_in_boxes_cpu",
     "points_in_boxes_part",
+    "roiaware_pool3d",
+    "roipoint_pool3d",
     "segment_broadcast",
     "segment_reduce",
     "select_rows",
@@ -111,6 +128,7 @@ __all__ = [
     "unique_coords",
     "vector_aggregate",
     "vector_subtract",
+    "voxel_query",
     "voxelization",
     "voxelize",
     "weighted_gather",

@@ -70,6 +70,30 @@ def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
     return out.to(torch.promote_types(boxes_a.dtype, boxes_b.dtype))
 
 
+def footprints(boxes: Tensor) -> Tensor:
+    """The (N, 5) 2-D boxes that (N, 7) 3-D ones cover, as float32 or float64."""
+    boxes = reals("boxes", boxes, ("N", 7))
+    return torch.cat([boxes[:, :2], boxes[:, 3:5], boxes[:, 6:]], 1)
+
+
+def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor, aligned: bool = False) -> Tensor:
+    """Computes the area that the footprints of 3-D boxes share.
+
+    Args:
+        boxes_a: (N, 7) boxes as x, y, z, dx, dy, dz, yaw in radians. Heights play no part.
+        boxes_b: (M, 7) boxes.
+        aligned: Whether to compare row with row only, which needs M to equal N.
+
+    Returns:
+        (N, M) areas, or (N,) if `aligned`.
+    """
+    first = footprints(boxes_a)
+    shares = box_iou_rotated(first, footprints(boxes_b), "iof", aligned)
+    areas = (first[:, 2] * first[:, 3]).nan_to_num(0, 0, 0).clamp(min=0)
+    shared = shares * (areas if aligned else areas[:, None])
+    return shared.to(torch.promote_types(boxes_a.dtype, boxes_b.dtype))
+
+
 def _kept_indices(boxes: Tensor, scores: Tensor, iou_threshold: float, clockwise: bool) -> Tensor:
     count = len(boxes)
     scores = reals("scores", scores, (count,)).view(1, count, 1)
@@ -127,6 +151,21 @@ def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         (K,) int64 indices of the kept boxes, best first.
     """
     return _kept_indices(reals("boxes", boxes, ("N", 7)), scores, iou_threshold, True)
+
+
+def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """Does `nms3d` as if every yaw were 0.
+
+    Args:
+        boxes: (N, 7) boxes as x, y, z, dx, dy, dz, yaw. Heights and yaws play no part.
+        scores: (N,) scores. Boxes are visited from the highest down.
+        iou_threshold: A box is dropped if its footprint's IoU with a kept one is above this.
+
+    Returns:
+        (K,) int64 indices of the kept boxes, best first.
+    """
+    unturned = torch.nn.functional.pad(reals("boxes", boxes, ("N", 7))[:, :6], (0, 1))
+    return nms3d(unturned, scores, iou_threshold)
 
 
 @operator(lambda scores, **_: scores.new_empty(scores.shape, dtype=torch.bool))
@@ -204,3 +243,16 @@ def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
         (B, M, T) int32 flags, 1 where a box holds a point.
     """
     return _points_in_boxes(points, boxes, every_box=True)
+
+
+def points_in_boxes_cpu(points: Tensor, boxes: Tensor) -> Tensor:
+    """mmcv's other name for `points_in_boxes_all`. Here it runs on any device.
+
+    Args:
+        points: (B, M, 3) points.
+        boxes: (B, T, 7) boxes as x, y, z, dx, dy, dz, yaw in radians. Here z is the **bottom**.
+
+    Returns:
+        (B, M, T) int32 flags, 1 where a box holds a point.
+    """
+    return points_in_boxes_all(points, boxes)

@@ -17,6 +17,7 @@
 #include "patches/patches.h"
 #include "pillars/pillars.h"
 #include "pool/pool.h"
+#include "rois/rois.h"
 #include "rows/layer_norm.h"
 #include "rows/linear.h"
 #include "search/search.h"
@@ -189,6 +190,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_patches(module);
   bind_pillars(module);
   bind_pool(module);
+  bind_rois(module);
   bind_search(module);
   bind_segment(module);
   bind_spline(module);

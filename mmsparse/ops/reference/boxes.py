@@ -66,6 +66,11 @@ def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
     return (shared / union.clamp(min=1e-6)).to(boxes_a.dtype)
 
 
+def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor, aligned: bool = False) -> Tensor:
+    a, b = boxes_a.double()[:, _FOOTPRINT], boxes_b.double()[:, _FOOTPRINT]
+    return _shared_area(a if aligned else a[:, None], b).to(boxes_a.dtype)
+
+
 def nms_rotated(
     dets: Tensor,
     scores: Tensor,
@@ -85,6 +90,10 @@ def nms_rotated(
 
 def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return nms_rotated(boxes[:, _FOOTPRINT], scores, iou_threshold)[1]
+
+
+def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return nms3d(boxes * boxes.new_tensor([1, 1, 1, 1, 1, 1, 0]), scores, iou_threshold)
 
 
 def batched_nms_rotated(
