@@ -205,7 +205,7 @@ def voxel_query(
 
 
 class RoIAwarePool3d(nn.Module):
-    """`roiaware_pool3d` as a module, called with `(rois, pts, pts_feature)`.
+    """`roiaware_pool3d` as a module.
 
     Args:
         out_size: The cells along a box's three axes, or one number for all.
@@ -220,13 +220,14 @@ class RoIAwarePool3d(nn.Module):
         self.out_size, self.max_pts_per_voxel, self.mode = out_size, max_pts_per_voxel, mode
 
     def forward(self, rois: Tensor, pts: Tensor, pts_feature: Tensor) -> Tensor:
+        """Returns (R, X, Y, Z, C), from `rois` (R, 7), `pts` (N, 3) and `pts_feature` (N, C)."""
         return roiaware_pool3d(
             rois, pts, pts_feature, self.out_size, self.max_pts_per_voxel, self.mode
         )
 
 
 class RoIPointPool3d(nn.Module):
-    """`roipoint_pool3d` as a module, called with `(points, point_features, boxes3d)`.
+    """`roipoint_pool3d` as a module.
 
     Args:
         num_sampled_points: The number of points for each box.
@@ -239,4 +240,11 @@ class RoIPointPool3d(nn.Module):
     def forward(
         self, points: Tensor, point_features: Tensor, boxes3d: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Returns the points of each box (B, T, S, 3 + C), and which boxes are empty (B, T).
+
+        Args:
+            points: (B, N, 3) points.
+            point_features: (B, N, C) features of the points.
+            boxes3d: (B, T, 7) boxes, whose z is the bottom.
+        """
         return roipoint_pool3d(points, point_features, boxes3d, self.num_sampled_points)
