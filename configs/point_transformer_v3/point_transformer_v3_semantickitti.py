@@ -20,7 +20,7 @@ model = dict(
         type="LinearHead", losses=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss")]
     ),
     # For `mmsparse test`, and `predict --vote`. Validation during training does not vote.
-    test_augmentation=dict(scales=[0.9, 0.95, 1, 1.05, 1.1], flips=["none", "xy"]),
+    test_augmentation=dict(scales=[0.9, 0.95, 1, 1.05, 1.1], flips=["neither", "xy"]),
 )
 
 _turn_half_of_the_scans = dict(

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmsparse.structures import Field, Sample, declare, flip_sample, scale_sample, turn_sample
 from mmsparse.utils.checks import check_numbers, check_sizes
 
-_FLIPPED_AXES = {"none": (), "x": (0,), "y": (1,), "xy": (0, 1)}
+_FLIPPED_AXES = {"neither": (), "x": (0,), "y": (1,), "xy": (0, 1)}
 
 
 class TestAugmentation:
@@ -21,14 +21,14 @@ class TestAugmentation:
     Args:
         scales: Factors, about the origin.
         angles: Radians, about the z axis.
-        flips: The axes to negate: "none", "x", "y" or "xy".
+        flips: The axes to negate: "neither", "x", "y" or "xy".
     """
 
     def __init__(
         self,
         scales: Sequence[float] = (1.0,),
         angles: Sequence[float] = (0.0,),
-        flips: Sequence[str] = ("none",),
+        flips: Sequence[str] = ("neither",),
     ) -> None:
         for name, values in {"scales": scales, "angles": angles, "flips": flips}.items():
             if not isinstance(values, list | tuple) or not values:

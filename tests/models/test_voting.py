@@ -11,7 +11,7 @@ from mmsparse.models.voting import build_test_augmentation
 from mmsparse.registry import MODELS
 from mmsparse.structures import Field
 
-COPIES = dict(scales=[0.5, 2], angles=[0, np.pi / 2], flips=["none", "x"])
+COPIES = dict(scales=[0.5, 2], angles=[0, np.pi / 2], flips=["neither", "x"])
 CLOUD = np.random.default_rng(0).uniform(-4, 4, (300, 4)).astype(np.float32)
 
 
