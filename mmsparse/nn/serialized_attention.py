@@ -14,6 +14,7 @@ from ..ops.attention.gathered_patches import gathered_patch_attention
 from ..ops.runtime.arguments import check_rows, int32s, integers
 from ..sparse.point_set import check_cloud_sizes, upload
 from ..utils.checks import check_count
+from .fusion import apply_linear
 
 
 class SerializedPatches:
@@ -141,7 +142,7 @@ class SerializedAttention(nn.Module):
             )
         if check_rows("features", features, len(patches.rows)).shape[1] != self.channels:
             raise ValueError(f"the layer takes {self.channels} channels, got {features.shape[1]}")
-        qkv = _on_rows_in_use(self.qkv, features, patches.count)
+        qkv = apply_linear(self.qkv, features, patches.count)
         qkv = qkv.unflatten(1, (3, self.num_heads, -1))
         layout = patches.rows, patches.starts, patches._longest
         if self.bias_table is None:
@@ -152,17 +153,10 @@ class SerializedAttention(nn.Module):
             coords = integers("coords", patches.coords, (len(features), 3))
             bias = partial(_position_bias, self.bias_table, coords)
             out = gathered_patch_attention(qkv, *layout, bias)
-        return _on_rows_in_use(self.proj, out.flatten(1), patches.count)
+        return apply_linear(self.proj, out.flatten(1), patches.count)
 
     def extra_repr(self) -> str:
         return f"{self.channels}, num_heads={self.num_heads}, patch_size={self.patch_size}"
-
-
-def _on_rows_in_use(linear: nn.Module, x: Tensor, count: Tensor | None) -> Tensor:
-    if count is None or not torch.is_grad_enabled():
-        return linear(x)
-    in_use = torch.arange(len(x), device=x.device)[:, None] < count
-    return linear(x.where(in_use, 0)).where(in_use, 0)
 
 
 def _position_bias(table: Tensor, coords: Tensor, rows: Tensor) -> Tensor:  # -> (T, heads, K, K)

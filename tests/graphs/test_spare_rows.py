@@ -44,7 +44,14 @@ def chain(*modules):
     return nn.SparseSequential(nn.SubMConv(C, C, 3), *modules, nn.SubMConv(C, C, 3))
 
 
+def attend(x, layer):
+    patches = nn.SerializedPatches(x.coords[:, 1:], x.sites.count, layer.patch_size)
+    return x.replace_features(layer(x.features, patches))
+
+
 def native():
+    for bias in (False, True):
+        yield Calls(attend, nn.SerializedAttention(C, 2, 64, position_bias=bias))
     yield nn.SparseSequential(nn.SparseConv(C, C, 3, 2), nn.SparseInverseConv(C, C, 3))
     yield Calls(lambda x, a, b: b(a(x), x), nn.SparseMaxPool(2), nn.SparseConvTranspose(C, C, 2, 2))
     yield from (nn.SparseConvTranspose(C, C, 2, 2), nn.SparseChannelwiseConv(C, 3, 2))
