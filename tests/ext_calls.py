@@ -25,7 +25,7 @@ NO_KERNEL = {
     "selected_kernels",
     "source_digest",
 }
-CUDA_ONLY = {"gelu_hidden", "linear_grads", "row_order"}
+CUDA_ONLY = {"column_sums", "gelu_hidden", "linear_grads", "row_order"}
 
 
 def entry_points(device):

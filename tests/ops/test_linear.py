@@ -4,6 +4,7 @@ from comparisons import TOLERANCE, assert_equal, assert_near, doubles, unaligned
 
 from mmsparse import ops
 from mmsparse.ops.reference import rows as reference
+from mmsparse.ops.sparse.conv import bias_gradient
 
 each_op = pytest.mark.parametrize("name", ["linear", "gelu_mlp"])
 
@@ -93,6 +94,15 @@ def test_the_mlp_keeps_no_hidden_layer(gpu):
         out = ops.gelu_mlp(*tensors)
     kept = out.grad_fn.saved_tensors
     assert max(one.numel() for one in kept if one is not None) == tensors[0].numel()
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+@pytest.mark.parametrize("shape", [(0, 8), (5, 0), (3000, 7), (9000, 48), (70, 601), (90, 4200)])
+def test_a_bias_gradient_sums_the_rows_in_use(device, shape, dtype):
+    grad, live = torch.randn(shape).to(device, dtype), shape[0] * 9 // 10
+    grad[live:] = torch.nan
+    got = bias_gradient(grad, torch.tensor([live], dtype=torch.int32, device=device))
+    assert_near(got, grad[:live].double().sum(0), TOLERANCE[got.dtype])
 
 
 def test_bad_arguments_name_the_cause():

@@ -65,6 +65,10 @@ def conv_gradients(
 
 def bias_gradient(grad: Tensor, count: Tensor | None) -> Tensor:
     """(C,): the sum of `grad` (M, C) over the `count` rows in use, or over all of them."""
+    if grad.is_cuda:
+        sums = grad.new_empty(grad.shape[1], dtype=accumulator(grad.dtype))
+        ext.column_sums(grad.contiguous(), count, sums)
+        return sums
     if count is not None:
         grad = grad.where(torch.arange(len(grad), device=grad.device)[:, None] < count, 0)
     return grad.sum(0, dtype=accumulator(grad.dtype))
@@ -152,7 +156,7 @@ def _traced_backward(
     return (
         torch.ops.mmsparse._conv_feature_grad(*arguments) if needed[0] else None,
         torch.ops.mmsparse._conv_weight_grad(*arguments) if needed[1] else None,
-        bias_gradient(grad, None) if needed[2] else None,
+        grad.sum(0, dtype=accumulator(grad.dtype)) if needed[2] else None,
     )
 
 

@@ -1,5 +1,7 @@
 #include "rows/linear.h"
 
+#include <algorithm>
+
 #include "common/call.h"
 
 namespace mmsparse {
@@ -63,6 +65,19 @@ void gelu_hidden(const Tensor& x, const Tensor& weight, const Tensor& bias, cons
       shape,       x.data,    weight.data,      call.channel_vector("bias", bias, shape.outputs),
       hidden.data, grad.data, next_weight.data, grad_before.data};
   MMS_RUN_CUDA(call, gelu_hidden, job);
+}
+
+void column_sums(const Tensor& x, const Tensor& count, const Tensor& sums) {
+  constexpr int64_t kLeastPartValues = 1 << 14;
+  Call call("column_sums", x);
+  call.check(call.on_cuda(), "x must be on a GPU");
+  const int channels = call.channels(x);
+  call.expect("sums", sums, accumulator_of(x.dtype), {channels});
+  ColumnSumJob job{x.dtype, call.rows(x, count), channels, x.data, {sums.data, sums.dtype}};
+  job.parts = int(std::min<int64_t>(
+      {3 * call.context().multiprocessors, x.shape[0], ceil_div(x.numel(), kLeastPartValues)}));
+  job.partials = call.scratch(int64_t(job.parts) * channels * size_of(sums.dtype));
+  MMS_RUN_CUDA(call, column_sums, job);
 }
 
 }  // namespace mmsparse

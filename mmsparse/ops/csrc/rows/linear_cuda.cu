@@ -10,11 +10,6 @@ namespace {
 
 constexpr int kStages = 3;
 
-template <class Body>
-void dispatch_16_bit(DType dtype, Body body) {
-  dtype == DType::Float16 ? body(__half()) : body(__nv_bfloat16());
-}
-
 // Four warps take a square tile of the weight, and every `parts`th chunk of rows.
 template <int kTile>
 struct GradTile {
@@ -110,12 +105,33 @@ __global__ void __launch_bounds__(128) linear_grads_kernel(const LinearGradJob j
 }
 
 // Larger tiles read less, but leave more partial sums to add up.
-int grad_tile(const LinearShape& shape) {
-  return shape.inputs * shape.outputs > 128 * 128 ? 128 : 64;
-}
+struct Tiling {
+  bool large, wgmma;
+  int tiles;
 
-int grad_tiles(const LinearShape& shape) {
-  return ceil_div(shape.inputs, grad_tile(shape)) * ceil_div(shape.outputs, grad_tile(shape));
+  Tiling(const Context& context, const LinearShape& shape)
+      : large(shape.inputs * shape.outputs > 128 * 128), wgmma(large && context.wgmma) {
+    const int side = large ? 128 : 64;
+    tiles = ceil_div(shape.inputs, wgmma ? kWgmmaGradInputs : side) *
+            ceil_div(shape.outputs, wgmma ? kWgmmaGradOutputs : side);
+  }
+};
+
+void launch_partials(const Context& context, const LinearGradJob& job) {
+  const Tiling tiling(context, job);
+#ifdef MMS_WITH_WGMMA
+  if (tiling.wgmma) return linear_partials_wgmma(context, job, tiling.tiles);
+#endif
+  const dim3 grid(tiling.tiles, job.parts);
+  const auto launch = [&](auto zero) {
+    using T = decltype(zero);
+    if (tiling.large)
+      launch_with_shared<linear_grads_kernel<T, 128>>(context, grid, 128, GradTile<128>::kBytes,
+                                                      job);
+    else
+      launch_with_shared<linear_grads_kernel<T, 64>>(context, grid, 128, GradTile<64>::kBytes, job);
+  };
+  job.dtype == DType::Float16 ? launch(__half()) : launch(__nv_bfloat16());
 }
 
 }  // namespace
@@ -129,23 +145,14 @@ bool has_linear_kernels(DType dtype) {
 
 int linear_grad_parts(const Context& context, const LinearShape& shape) {
   constexpr int kLeastRows = 256;
-  const int blocks = 2 * context.multiprocessors;
-  return std::min<int64_t>(std::max(1, blocks / grad_tiles(shape)),
+  const Tiling tiling(context, shape);
+  const int blocks = (tiling.wgmma ? 1 : 2) * context.multiprocessors;
+  return std::min<int64_t>(std::max(1, blocks / tiling.tiles),
                            ceil_div(shape.rows.capacity, kLeastRows));
 }
 
 void linear_grads(const Context& context, const LinearGradJob& job) {
-  const dim3 grid(grad_tiles(job), job.parts);
-  if (job.parts)
-    dispatch_16_bit(job.dtype, [&](auto zero) {
-      using T = decltype(zero);
-      if (grad_tile(job) == 128)
-        launch_with_shared<linear_grads_kernel<T, 128>>(context, grid, 128, GradTile<128>::kBytes,
-                                                        job);
-      else
-        launch_with_shared<linear_grads_kernel<T, 64>>(context, grid, 128, GradTile<64>::kBytes,
-                                                       job);
-    });
+  if (job.parts) launch_partials(context, job);
   const int weights = job.outputs * job.inputs;
   launch_totals<float>(context, {job.partials,
                                  job.parts,
