@@ -8,7 +8,8 @@ import importlib.util
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -19,8 +20,27 @@ _FACES = {
     "pointops2": f"{__package__}.pointops",
 }
 # By the end of a module's dotted name.
-EXTENSIONS: dict[str, str] = {}
-LIST_VARIABLE = "MMSPARSE_LIST_REPLACED"
+EXTENSIONS = {
+    "mmcv._ext": "mmcv.ext",
+    "pointops_cuda": "paconv.pointops_cuda",
+}
+# Served like extensions, once the second module is imported. Of the last two we have too little
+# for other programs, which may have a way to do without them.
+_PACKAGES = {
+    "torch_scatter": "sys",
+    "torchsparse": "sys",
+    "torch_cluster": "pointcept",
+    "flash_attn": "pointcept",
+}
+# A repository's copy of a library, which would build itself: by its ending, and a word in its text.
+_COPIES = {
+    "pointops.functions.pointops": ("new_offset", "pointops"),
+    "pointops2.functions.pointops": ("new_offset", "pointops"),
+    "paconv_lib.functional": ("assign_score_withk", "paconv.scenes"),
+    "cuda_lib.functional": ("assign_score_withk", "paconv.objects"),
+}
+_CUDA_WRAPPERS = ("mmcv.ops.furthest_point_sample", "mmcv.ops.knn", "mmcv.ops.points_in_boxes")
+LIST_VARIABLE, KEEP_VARIABLE = "MMSPARSE_LIST_REPLACED", "MMSPARSE_KEEP"
 
 # Several unlike libraries go by these names, and they share no objects with the other faces.
 _MAY_STAY = ("pointops", "pointops2")
@@ -44,8 +64,8 @@ def _submodules(library: str, face: ModuleType) -> dict[str, ModuleType]:
     import pkgutil  # here, since every interpreter under `mmsparse run` imports this module
 
     prefix = f"{face.__name__}."
-    found = dict.fromkeys(_FLATTENED[library], face)
-    for info in pkgutil.walk_packages(face.__path__, prefix):
+    found = dict.fromkeys(_FLATTENED.get(library, ()), face)
+    for info in pkgutil.walk_packages(getattr(face, "__path__", []), prefix):
         found[info.name.removeprefix(prefix)] = importlib.import_module(info.name)
     for name, value in vars(face).items():
         if isinstance(value, ModuleType) and value.__name__.startswith(prefix):
@@ -72,9 +92,32 @@ def _run(spec: ModuleSpec) -> ModuleType:
     return module
 
 
-def _extension_for(name: str) -> str | None:
-    endings = (end for end in EXTENSIONS if name == end or name.endswith(f".{end}"))
-    return next((f"{__package__}.{EXTENSIONS[end]}" for end in endings), None)
+def _ending_of(name: str, endings: Iterable[str]) -> str | None:
+    return next((end for end in endings if name == end or name.endswith(f".{end}")), None)
+
+
+def _is_kept(name: str) -> bool:
+    return name.partition(".")[0] in os.environ.get(KEEP_VARIABLE, "").split(",")
+
+
+def _way_to_serve(name: str, path: Sequence[str] | None) -> Callable[[], None] | None:
+    """What puts the module `name` into `sys.modules`, or None if we leave it alone."""
+    if _is_kept(name):
+        return None
+    if name in _FACES:
+        return partial(_replace, name, _FACES[name], _real_spec(name, path))
+    if name in _PACKAGES and _PACKAGES[name] in sys.modules:
+        return partial(_serve_extension, name, name, _real_spec(name, path))
+    if ending := _ending_of(name, EXTENSIONS):
+        return partial(_serve_extension, name, EXTENSIONS[ending], _real_spec(name, path))
+    if (ending := _ending_of(name, _COPIES)) and (real := _real_spec(name, path)) and real.origin:
+        word, ours = _COPIES[ending]
+        with open(real.origin, "rb") as source:
+            known = word.encode() in source.read()
+        return partial(_replace, name, f"{__package__}.{ours}", real) if known else None
+    if name in _CUDA_WRAPPERS and (real := _real_spec(name, path)):
+        return partial(_serve_mmcv_wrapper, real)
+    return None
 
 
 class _FaceImporter:
@@ -83,25 +126,21 @@ class _FaceImporter:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        if name not in _FACES and _extension_for(name) is None:
+        serve = None if name.startswith("mmsparse.") else _way_to_serve(name, path)
+        if serve is None:
             return None
-        real = _real_spec(name, path)
-        return ModuleSpec(name, self, loader_state=real, is_package=True)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, loader_state=serve, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, placeholder: ModuleType) -> None:
         assert placeholder.__spec__ is not None
-        name, real = placeholder.__name__, placeholder.__spec__.loader_state
-        if name in _FACES:
-            _serve_library(name, real)
-        else:
-            _serve_extension(name, real)
+        placeholder.__spec__.loader_state()
 
 
-def _serve_library(library: str, real: ModuleSpec | None) -> None:
-    face = importlib.import_module(_FACES[library])
+def _replace(library: str, ours: str, real: ModuleSpec | None) -> None:
+    face = importlib.import_module(ours)
     for name, module in _submodules(library, face).items():
         sys.modules[f"{library}.{name}"] = module
         if "." not in name and not hasattr(face, name):  # a class may have a module's name
@@ -110,32 +149,41 @@ def _serve_library(library: str, real: ModuleSpec | None) -> None:
     _report(library, "is ours" + (f", in place of {real.origin}" if real and real.origin else ""))
 
 
-def _serve_extension(name: str, real: ModuleSpec | None) -> None:
-    why = ""
+def _serve_extension(name: str, ours: str, real: ModuleSpec | None) -> None:
     if real is not None and real.origin is not None:  # a bare folder has none
         try:
             _run(real)
             _report(name, f"stays {real.origin}")
             return
         except (ImportError, OSError) as error:  # as when it was built for another torch
-            why = f", since {real.origin} does not load: {error}"
-            warnings.warn(f"mmsparse stands in for {name}{why}", stacklevel=2)
-    sys.modules[name] = importlib.import_module(str(_extension_for(name)))
-    _report(name, f"is ours{why}")
+            fault = f"{real.origin} does not load: {error}"
+            warnings.warn(f"mmsparse stands in for {name}, since {fault}", stacklevel=2)
+    _replace(name, f"{__package__}.{ours}", real)
+
+
+def _serve_mmcv_wrapper(real: ModuleSpec) -> None:
+    from .mmcv import ext, wrappers
+
+    module = _run(real)
+    if sys.modules.get("mmcv._ext") is ext:
+        wrappers.replace_cuda_wrappers(module)
 
 
 _IMPORTER = _FaceImporter()
 
 
 def install() -> None:
-    """From now on, `spconv`, `MinkowskiEngine`, `pointops` and `pointops2` import as our faces.
+    """From now on, the sparse libraries and other projects' extensions import as ours.
+
+    spconv, MinkowskiEngine and pointops always do, and the others unless a real one loads. Packages
+    in the environment variable `MMSPARSE_KEEP`, with commas between them, are left alone.
 
     It imports no face, and affects this interpreter only. Calling it again does nothing. It raises
     a `RuntimeError` if the real spconv or MinkowskiEngine is imported already.
     """
     for library, face in _FACES.items():
         loaded = sys.modules.get(library)
-        if loaded is None or loaded is sys.modules.get(face):
+        if loaded is None or loaded is sys.modules.get(face) or _is_kept(library):
             continue
         problem = (
             f"{library} is already imported, from {getattr(loaded, '__file__', loaded)}; call"

@@ -148,6 +148,12 @@ class CoordSet:
         elif self._unchecked:
             self.settle(int(self.index()[-1]))
 
+    def is_faulty(self) -> bool:
+        """Returns whether `check` would raise. While tracing, that check is left to the graph."""
+        if self._unchecked and not tracing() and int(self.index()[-1]) == -1:
+            self._unchecked = False
+        return self._unchecked and not tracing()
+
     def settle(self, verdict: int) -> None:
         """Does `check`, given the `verdict`: the last word of an index of these coordinates."""
         if self._unchecked and verdict != -1:

@@ -10,7 +10,10 @@ def packed(device):
     return *(tensor.to(device).requires_grad_() for tensor in (xyz, new_xyz, feat)), *offsets
 
 
-@pytest.mark.parametrize("name", [name for name in pointops.__all__ if name[0].islower()])
+NAMES = sorted({*pointops.__all__} - {*vars(pointops.pointcept), "grouping2"} | {"furthestsampling"})
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name[0].islower()])
 def test_functions_have_their_classes(name):
     classes = {
         title.replace("_", "").lower(): getattr(pointops, title)

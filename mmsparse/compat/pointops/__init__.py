@@ -1,4 +1,4 @@
-"""The API of pointops and pointops2, from Point Transformer and Stratified Transformer."""
+"""The API of pointops and pointops2, from Point Transformer, Stratified and Pointcept."""
 
 from .attention import (
     AttentionStep1,
@@ -30,11 +30,25 @@ from .grouping import (
     Subtraction,
     aggregation,
     grouping,
+    grouping2,
     interpolation,
     interpolation2,
     interpolation_v2,
     queryandgroup,
     subtraction,
+)
+from .pointcept import (
+    attention_fusion_step,
+    attention_relation_step,
+    ball_query,
+    ball_query_and_group,
+    batch2offset,
+    farthest_point_sampling,
+    knn_query,
+    knn_query_and_group,
+    offset2batch,
+    query_and_group,
+    random_ball_query,
 )
 from .search import furthestsampling, knnquery
 
@@ -56,21 +70,33 @@ __all__ = [
     "KNNQuery",
     "Subtraction",
     "aggregation",
+    "attention_fusion_step",
+    "attention_relation_step",
     "attention_step1",
     "attention_step1_v2",
     "attention_step2",
     "attention_step2_v2",
     "attention_step2_with_rel_pos_value",
     "attention_step2_with_rel_pos_value_v2",
+    "ball_query",
+    "ball_query_and_group",
+    "batch2offset",
     "dot_prod_with_idx",
     "dot_prod_with_idx_v2",
     "dot_prod_with_idx_v3",
+    "farthest_point_sampling",
     "furthestsampling",
     "grouping",
+    "grouping2",
     "interpolation",
     "interpolation2",
     "interpolation_v2",
+    "knn_query",
+    "knn_query_and_group",
     "knnquery",
+    "offset2batch",
+    "query_and_group",
     "queryandgroup",
+    "random_ball_query",
     "subtraction",
 ]

@@ -1,17 +1,25 @@
 """pointops' gathers on packed clouds. Indices are rows, and offsets are the clouds' end rows."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...ops.attention.vector import gather_rows, vector_aggregate, vector_subtract
 from ...ops.runtime.arguments import floats
 from ...ops.sparse.interpolate import weighted_gather
+from .pointcept import group
 from .search import furthestsampling, knnquery
 
 
-def grouping(input: Tensor, idx: Tensor) -> Tensor:
+def grouping2(input: Tensor, idx: Tensor) -> Tensor:
     """(m, K, c): `input[idx]`."""
     return gather_rows(input, idx)
+
+
+def grouping(*args: Any, **kwargs: Any) -> Tensor:
+    """`grouping2`, or Pointcept's `grouping(idx, feat, xyz, ...)`, which has more arguments."""
+    return (group if len(args) + len(kwargs) > 2 else grouping2)(*args, **kwargs)
 
 
 def subtraction(input1: Tensor, input2: Tensor, idx: Tensor) -> Tensor:

@@ -18,8 +18,18 @@ from .core import ConvAlgo, SparseConvTensor
 from .keys import KeyedLayer, kernel_spec
 from .loading import Loading
 from .modules import SparseModule
+from .repeats import REPEATS
 
 _LAYOUTS = ("spconv1", "spconv2")
+
+
+def _finished(
+    sums: Tensor, norm: Norm | None, residual: Tensor | None, relu: bool, count: Tensor | None
+) -> Tensor:
+    if norm is not None:
+        return batch_norm_act(sums, norm, residual, relu, count)
+    sums = sums if residual is None else sums + residual
+    return sums.relu() if relu else sums
 
 
 class SparseConvolution(Convolution, KeyedLayer):
@@ -79,23 +89,35 @@ class SparseConvolution(Convolution, KeyedLayer):
         if sites is not None:  # to spconv, a second argument is `add_input`, added to the result
             residual = sites.features
         if not self.conv1x1:
-            return super().fused_forward(x, norm, residual, relu)
+            return self._along_map(x, self.weight, norm, residual, relu)
         # spconv reads this weight's memory as (in, out), and its checkpoints were trained so.
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
         if self._moves_sites or self._undoes_a_move(x):
-            kernel_map, out = self.enter(x)
-            weight = matrix.T.reshape(self.weight.shape)
+            return self._along_map(x, matrix.T.reshape(self.weight.shape), norm, residual, relu)
+        features = x.sites.apply_to_rows(
+            lambda rows: F.linear(rows, matrix.T, self.bias), x.features
+        )
+        return x.with_features(_finished(features, norm, residual, relu, x.sites.count))
+
+    def _along_map(
+        self,
+        x: SparseTensor,
+        weight: Tensor,
+        norm: Norm | None,
+        residual: Tensor | None,
+        relu: bool,
+    ) -> SparseTensor:
+        kernel_map, out = self.enter(x)
+        repeats = out.sites.__dict__.get(REPEATS)
+        if repeats is None:
             out.features = sparse_conv(
                 x.features, weight, kernel_map, self.bias, norm=norm, residual=residual, relu=relu
             )
             return out
-        features = x.sites.apply_to_rows(
-            lambda rows: F.linear(rows, matrix.T, self.bias), x.features
-        )
-        if norm is not None:
-            return x.with_features(batch_norm_act(features, norm, residual, relu, x.sites.count))
-        features = features if residual is None else features + residual
-        return x.with_features(features.relu() if relu else features)
+        sums = repeats.convolve(x.features, weight, kernel_map, self.inverse)
+        sums = sums if self.bias is None else sums + self.bias.to(sums.dtype)
+        out.features = _finished(sums, norm, residual, relu, None)
+        return out
 
     def _undoes_a_move(self, x: SparseTensor) -> bool:
         """A kernel of one that left its sites in place has stored no map under its key."""

@@ -12,6 +12,7 @@ from ...ops.runtime.tracing import tracing
 from ...ops.sparse.kernel_map import KernelMap
 from ...sparse import CoordSet, KernelSpec, SparseTensor
 from .pairs import pair_tensors
+from .repeats import repeats_of
 
 # An attribute of sites whose coordinates a caller holds: the version that they had then.
 LENT_VERSION = "_lent_version"
@@ -194,7 +195,11 @@ class SparseConvTensor(SparseTensor):
         return None if key is None else self.indice_dict.get(key)
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        self._current_sites()
+        repeats = repeats_of(self._current_sites())
+        if repeats is not None:
+            return SparseTensor(self.features[repeats.first], repeats.distinct).dense(
+                channels_first
+            )
         return super().dense(channels_first)
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":

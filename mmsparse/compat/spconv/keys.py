@@ -13,6 +13,7 @@ from ...sparse.coord_set import require_same_sites
 from ...sparse.kernel_spec import PerAxis, per_axis
 from .core import LENT_VERSION, IndiceData, SparseConvTensor, was_edited
 from .modules import SparseModule
+from .repeats import repeats_of
 
 _VOXEL_COUNT = "max_num_voxels_during_training"
 
@@ -44,6 +45,12 @@ def _is_rebuilt(sites: CoordSet, original: CoordSet) -> bool:
         and (sites.spatial_shape, sites.batch_size) == (original.spatial_shape, original.batch_size)
         and not was_edited(original)
     )
+
+
+def _kernel_map(sites: CoordSet, spec: KernelSpec) -> tuple[KernelMap, CoordSet]:
+    if spec not in sites.maps and (repeats := repeats_of(sites)) is not None:
+        return repeats.kernel_map(sites, spec)
+    return sites.kernel_map(spec)
 
 
 class KeyedLayer(KernelLayer, SparseModule):
@@ -97,10 +104,10 @@ class KeyedLayer(KernelLayer, SparseModule):
                     f"indice_key {key!r} belongs to a tensor of {len(stored.inputs)} rows, not"
                     f" {len(sites)}; layers on other sites need another key"
                 )
-        kernel_map, out.sites = sites.kernel_map(spec)
+        kernel_map, out.sites = _kernel_map(sites, spec)
         if was_edited(out.sites):  # by whoever had this layer's output before
             del sites.maps[spec]
-            kernel_map, out.sites = sites.kernel_map(spec)
+            kernel_map, out.sites = _kernel_map(sites, spec)
         if key is not None:
             out.indice_dict = {**x.indice_dict, key: IndiceData(sites, out.sites, kernel_map, spec)}
         if self._counts_voxels:

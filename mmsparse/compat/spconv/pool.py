@@ -42,6 +42,7 @@ class SparseMaxPool(_Pool):
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         kernel_map, out = self.enter(input)
+        out.sites.check()  # a submanifold pool has no rule for repeated sites
         out.features = sparse_max_pool(input.features, kernel_map, ties="all")
         return out
 
@@ -53,6 +54,7 @@ class SparseAvgPool(_Pool):
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         kernel_map, out = self.enter(input)
+        out.sites.check()  # a submanifold pool has no rule for repeated sites
         out.features = sparse_sum_pool(input.features, kernel_map, average=True)
         return out
 

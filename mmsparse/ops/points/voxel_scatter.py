@@ -86,6 +86,17 @@ def dynamic_scatter(
         The features (V, C) and the coordinates (V, 3) or (V, 4) of the V distinct voxels, in
         lexicographic order.
     """
+    return _scattered(feats, coors, reduce_type)[:2]
+
+
+def scatter_with_rows(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tensor, ...]:
+    """`dynamic_scatter`, then each point's voxel (N,) or -1, and the counts (V,), in int32."""
+    features, distinct, groups = _scattered(feats, coors, reduce_type)
+    rows = torch.empty_like(groups.ranks).scatter_(0, groups.members.long(), groups.ranks)
+    return features, distinct, rows[:-1].int() - 1, groups.counts
+
+
+def _scattered(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tensor, Tensor, _Groups]:
     if reduce_type not in ("max", "mean", "sum"):
         raise ValueError(f"reduce_type must be 'max', 'mean' or 'sum', got {reduce_type!r}")
     values = reals("feats", feats, ("N", "C"))
@@ -96,7 +107,7 @@ def dynamic_scatter(
         raise ValueError(f"{len(coors)} points are more than the limit of {MAX_POINTS}")
     groups = _group_rows(coors)
     distinct = coors.index_select(0, groups.members.index_select(0, groups.starts))
-    return _Scatter.apply(feats, values, groups, reduce_type), distinct
+    return _Scatter.apply(feats, values, groups, reduce_type), distinct, groups
 
 
 class DynamicScatter(nn.Module):

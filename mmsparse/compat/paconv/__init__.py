@@ -1,0 +1,1 @@
+"""Stands in for the compiled parts of the PAConv repository."""

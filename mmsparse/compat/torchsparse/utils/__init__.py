@@ -1,0 +1,1 @@
+"""torchsparse's helpers for loading data."""
