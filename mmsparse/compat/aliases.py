@@ -39,7 +39,12 @@ _COPIES = {
     "paconv_lib.functional": ("assign_score_withk", "paconv.scenes"),
     "cuda_lib.functional": ("assign_score_withk", "paconv.objects"),
 }
-_CUDA_WRAPPERS = ("mmcv.ops.furthest_point_sample", "mmcv.ops.knn", "mmcv.ops.points_in_boxes")
+_CUDA_WRAPPERS = (
+    "mmdet3d.models.data_preprocessors.data_preprocessor",
+    "mmcv.ops.furthest_point_sample",
+    "mmcv.ops.knn",
+    "mmcv.ops.points_in_boxes",
+)
 LIST_VARIABLE, KEEP_VARIABLE = "MMSPARSE_LIST_REPLACED", "MMSPARSE_KEEP"
 
 # Several unlike libraries go by these names, and they share no objects with the other faces.
@@ -166,7 +171,7 @@ def _serve_mmcv_wrapper(real: ModuleSpec) -> None:
 
     module = _run(real)
     if sys.modules.get("mmcv._ext") is ext:
-        wrappers.replace_cuda_wrappers(module)
+        wrappers.amend(module)
 
 
 _IMPORTER = _FaceImporter()

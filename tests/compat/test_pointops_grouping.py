@@ -10,7 +10,9 @@ def packed(device):
     return *(tensor.to(device).requires_grad_() for tensor in (xyz, new_xyz, feat)), *offsets
 
 
-NAMES = sorted({*pointops.__all__} - {*vars(pointops.pointcept), "grouping2"} | {"furthestsampling"})
+NAMES = sorted(
+    {*pointops.__all__} - {*vars(pointops.pointcept), "grouping2"} | {"furthestsampling"}
+)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name[0].islower()])

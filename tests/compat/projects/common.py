@@ -12,7 +12,10 @@ def scan(seed, count=6000):
     rng = np.random.default_rng(seed)
     boxes = np.array([[x, y, -1.7, 3.9, 1.6, 1.5, 0.1] for x, y in ((5, 0), (9, 3), (10, -3))])
     ground = rng.uniform([1, -6, -1.75], [12.5, 6, -1.65], (count // 2, 3))
-    cars = [box[:3] + rng.uniform([-0.5, -0.5, 0], [0.5, 0.5, 1], (count // 6, 3)) * box[3:6] for box in boxes]
+    cars = [
+        box[:3] + rng.uniform([-0.5, -0.5, 0], [0.5, 0.5, 1], (count // 6, 3)) * box[3:6]
+        for box in boxes
+    ]
     xyz = rng.permutation(np.concatenate([ground, *cars]))
     points = np.c_[xyz, rng.random(len(xyz))]
     return torch.from_numpy(points).float(), torch.from_numpy(boxes).float()
@@ -24,9 +27,22 @@ def seed_weights(model):
     for _, weight in sorted(model.named_parameters()):
         if weight.dim() > 1:
             fan_in = weight.numel() / max(weight.shape[0], weight.shape[-1])
-            weight.data.copy_(torch.randn(weight.shape, generator=generator) * (0.5 / fan_in) ** 0.5)
+            weight.data.copy_(
+                torch.randn(weight.shape, generator=generator) * (0.5 / fan_in) ** 0.5
+            )
         elif weight.std() > 0:
             weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+
+
+@torch.no_grad()
+def predict(model, run):
+    """`run()` in evaluation mode, after a first one has given the norms their statistics."""
+    for module in model.eval().modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.train().momentum = 1.0
+    run()
+    model.eval()
+    return run()
 
 
 def train(model, loss_of, steps=2):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mmdet3d.models
 import torch
-from common import main, scan, seed_weights, train
+from common import main, predict, scan, seed_weights, train
 from mmdet3d.registry import MODELS
 from mmdet3d.structures import Det3DDataSample, LiDARInstance3DBoxes, PointData
 from mmengine import Config, DefaultScope
@@ -34,9 +34,14 @@ def batch(name, count):
         points, boxes = scan(seed, 4200)
         sample = Det3DDataSample(metainfo={"box_type_3d": LiDARInstance3DBoxes})
         if name == "centerpoint":  # with an age, and velocities
-            points, boxes = torch.nn.functional.pad(points, (0, 1)), torch.nn.functional.pad(boxes, (0, 2))
+            points, boxes = (
+                torch.nn.functional.pad(points, (0, 1)),
+                torch.nn.functional.pad(boxes, (0, 2)),
+            )
         elif name.startswith("paconv"):  # a small room with colours, and in training positions
-            points = torch.cat([points[:, :3] / 8, points[:, 3:].expand(-1, 3), points[:, :3] / 13], 1)
+            points = torch.cat(
+                [points[:, :3] / 8, points[:, 3:].expand(-1, 3), points[:, :3] / 13], 1
+            )
         labels = torch.full((3,), 0 if name == "centerpoint" else 2)
         boxes = LiDARInstance3DBoxes(boxes, box_dim=boxes.shape[1])
         sample.gt_instances_3d = InstanceData(bboxes_3d=boxes, labels_3d=labels)
@@ -56,10 +61,9 @@ def run(name, device, trains):
     neck = getattr(model, "neck", None) or getattr(model, "pts_neck", None)
     if neck is not None:
         neck.register_forward_hook(lambda _, __, out: maps.append(out[0].detach()))
-    with torch.no_grad():
-        (found,) = model.test_step(batch(name, 1))
+    (found,) = predict(model, lambda: model.test_step(batch(name, 1)))
     assert neck is None or found.pred_instances_3d.bboxes_3d.tensor.isfinite().all()
-    output = maps[0][:, :16] if maps else found.pts_seg_logits.pts_seg_logits
+    output = maps[-1][:, :16] if maps else found.pts_seg_logits.pts_seg_logits
 
     def loss():
         terms = model(**model.data_preprocessor(batch(name, 2), True), mode="loss")

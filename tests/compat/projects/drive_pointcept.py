@@ -1,14 +1,17 @@
 """Pointcept's models, from its own configs, predict, and train on scenes that it has mixed."""
 
+import runpy
 from pathlib import Path
 
 import pointcept
 import torch
-from common import main, scan, seed_weights, train
-from pointcept.datasets.utils import point_collate_fn
+from common import main, predict, scan, seed_weights, train
 from pointcept.models import build_model
 from pointcept.utils.config import Config
 
+ROOT = Path(pointcept.__file__).parents[1]
+# By its path, since the package of datasets imports open3d.
+point_collate_fn = runpy.run_path(str(ROOT / "pointcept/datasets/utils.py"))["point_collate_fn"]
 CONFIGS = {
     "spunet": "scannet/semseg-spunet-v1m1-0-base",
     "minkunet": "scannet/semseg-minkunet34c-0-base",
@@ -34,7 +37,7 @@ def sample(points, width, size):
 
 
 def build(name):
-    config = Config.fromfile(str(Path(pointcept.__file__).parents[1] / f"configs/{CONFIGS[name]}.py"))
+    config = Config.fromfile(str(ROOT / f"configs/{CONFIGS[name]}.py"))
     model = build_model(config.model)
     seed_weights(model)
     return model, config.model.backbone.in_channels
@@ -46,7 +49,10 @@ def run(name, device, trains):
     def batch(count, mix):
         clouds = (scan(seed, 2400)[0] * torch.tensor([0.2, 0.2, 0.2, 1]) for seed in range(count))
         found = point_collate_fn([sample(points, width, 0.02) for points in clouds], mix_prob=mix)
-        assert not mix or len(found["grid_coord"][: found["offset"][0]].unique(dim=0)) < found["offset"][0]
+        assert (
+            not mix
+            or len(found["grid_coord"][: found["offset"][0]].unique(dim=0)) < found["offset"][0]
+        )
         return {key: value.to(device) for key, value in found.items()}
 
     def loss():
@@ -54,8 +60,7 @@ def run(name, device, trains):
             return model(batch(4, 1))["loss"]
 
     torch.manual_seed(0)  # V3 shuffles its curves in evaluation too
-    with torch.no_grad():
-        logits = model.to(device).eval()(batch(2, 0))["seg_logits"]
+    logits = predict(model.to(device), lambda: model(batch(2, 0))["seg_logits"])
     if trains:
         train(model.train(), loss, steps=1 if device == "cpu" else 2)
     return logits
