@@ -147,3 +147,64 @@ def test_a_pointops_that_came_first_stays(tmp_path):
     )
     done = python("-c", code, paths=[tmp_path])
     assert done.stdout == "theirs\n" and "pointops is already imported" in done.stderr
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+WHOSE = """
+import importlib, sys
+for name in sys.argv[1:]:
+    print(importlib.import_module(name).__name__)
+"""
+
+
+def test_a_library_is_always_ours_and_an_extension_unless_it_loads(tmp_path):
+    built = "raise SystemExit('it would compile itself') # "
+    write(
+        tmp_path,
+        {
+            "spconv.py": "",
+            "MinkowskiEngine.py": "",
+            "torch_scatter.py": "",
+            "torchsparse.py": "raise ImportError('undefined symbol')",
+            "lib/pointops2/functions/pointops.py": built + "new_offset",
+            "lib/pointops/functions/pointops.py": "import pointops_cuda",
+            "cuda_lib/functional.py": built + "assign_score_withk",
+            "other/cuda_lib/functional.py": "",
+            "whose.py": WHOSE,
+        },
+    )
+    whose = {
+        "spconv": "mmsparse.compat.spconv",
+        "MinkowskiEngine": "MinkowskiEngine",
+        "torch_scatter": "torch_scatter",
+        "torchsparse.nn.functional": "mmsparse.compat.torchsparse.nn.functional",
+        "lib.pointops2.functions.pointops": "mmsparse.compat.pointops",
+        "lib.pointops.functions.pointops": "lib.pointops.functions.pointops",
+        "pointops_cuda": "mmsparse.compat.paconv.pointops_cuda",
+        "cuda_lib.functional": "mmsparse.compat.paconv.objects",
+        "other.cuda_lib.functional": "other.cuda_lib.functional",
+    }
+    options = "--list", "--keep", "MinkowskiEngine,mmcv"
+    done = python("-m", "mmsparse", "run", *options, tmp_path / "whose.py", *whose, check=True)
+    assert done.stdout.split() == list(whose.values())
+    assert f"spconv is ours, in place of {tmp_path}/spconv.py" in done.stderr
+    assert f"torch_scatter stays {tmp_path}/torch_scatter.py" in done.stderr
+    assert "torchsparse.py does not load: undefined symbol" in done.stderr
+
+
+def test_what_serves_only_pointcept_stays_absent_for_others(tmp_path):
+    write(tmp_path, {"pointcept.py": "import flash_attn"})
+    code = """
+import importlib.util, mmsparse.compat
+before = importlib.util.find_spec("flash_attn")
+mmsparse.compat.install()
+assert importlib.util.find_spec("flash_attn") == before
+import pointcept
+print(pointcept.flash_attn.flash_attn_varlen_qkvpacked_func.__name__)
+"""
+    assert output("-c", code, paths=[tmp_path]) == "flash_attn_varlen_qkvpacked_func\n"

@@ -31,6 +31,15 @@ from .enums import (
     SparseTensorOperationMode,
     SparseTensorQuantizationMode,
 )
+from .environment import (
+    cuda_version,
+    cudart_version,
+    get_gpu_memory_info,
+    is_cuda_available,
+    print_diagnostics,
+    set_gpu_allocator,
+    set_memory_manager_backend,
+)
 from .global_pooling import (
     MinkowskiBroadcast,
     MinkowskiBroadcastAddition,
@@ -53,7 +62,13 @@ from .joins import (
     sum,
     var,
 )
-from .kernel_generator import KernelGenerator
+from .kernel_generator import (
+    KernelGenerator,
+    KernelRegion,
+    convert_region_type,
+    convert_to_int_tensor,
+    get_kernel_volume,
+)
 from .key import CoordinateMapKey
 from .manager import (
     CoordinateManager,
@@ -63,6 +78,12 @@ from .manager import (
     set_sparse_tensor_operation_mode,
     sparse_tensor_operation_mode,
 )
+from .matrices import (
+    MinkowskiDirectMaxPoolingFunction,
+    MinkowskiSPMMAverageFunction,
+    MinkowskiSPMMFunction,
+    spmm,
+)
 from .normalization import (
     MinkowskiBatchNorm,
     MinkowskiInstanceNorm,
@@ -71,6 +92,7 @@ from .normalization import (
     MinkowskiSyncBatchNorm,
 )
 from .pointwise import (
+    MinkowskiAdaptiveLogSoftmaxWithLoss,
     MinkowskiAlphaDropout,
     MinkowskiCELU,
     MinkowskiDropout,
@@ -93,6 +115,7 @@ from .pointwise import (
     MinkowskiSELU,
     MinkowskiSigmoid,
     MinkowskiSiLU,
+    MinkowskiSinusoidal,
     MinkowskiSoftmax,
     MinkowskiSoftmin,
     MinkowskiSoftplus,
@@ -122,6 +145,7 @@ from .tensors import SparseTensor, TensorField
 
 __version__ = "0.5.4"  # of the interface, which programs check
 
+CoordsManager = CoordinateManager  # its name until 0.4
 MinkowskiOps = sys.modules[__name__]  # all of its names are here
 
 __all__ = [
@@ -130,8 +154,11 @@ __all__ = [
     "CoordinateManager",
     "CoordinateMapKey",
     "CoordinateMapType",
+    "CoordsManager",
     "GPUMemoryAllocatorType",
     "KernelGenerator",
+    "KernelRegion",
+    "MinkowskiAdaptiveLogSoftmaxWithLoss",
     "MinkowskiAlgorithm",
     "MinkowskiAlphaDropout",
     "MinkowskiAvgPooling",
@@ -147,6 +174,7 @@ __all__ = [
     "MinkowskiConvolutionFunction",
     "MinkowskiConvolutionTranspose",
     "MinkowskiConvolutionTransposeFunction",
+    "MinkowskiDirectMaxPoolingFunction",
     "MinkowskiDropout",
     "MinkowskiELU",
     "MinkowskiFunctional",
@@ -185,8 +213,11 @@ __all__ = [
     "MinkowskiReLU",
     "MinkowskiReLU6",
     "MinkowskiSELU",
+    "MinkowskiSPMMAverageFunction",
+    "MinkowskiSPMMFunction",
     "MinkowskiSiLU",
     "MinkowskiSigmoid",
+    "MinkowskiSinusoidal",
     "MinkowskiSoftmax",
     "MinkowskiSoftmin",
     "MinkowskiSoftplus",
@@ -215,13 +246,24 @@ __all__ = [
     "TensorField",
     "cat",
     "clear_global_coordinate_manager",
+    "convert_region_type",
+    "convert_to_int_tensor",
+    "cuda_version",
+    "cudart_version",
     "dense_coordinates",
+    "get_gpu_memory_info",
+    "get_kernel_volume",
     "global_coordinate_manager",
+    "is_cuda_available",
     "mean",
     "modules",
+    "print_diagnostics",
     "set_global_coordinate_manager",
+    "set_gpu_allocator",
+    "set_memory_manager_backend",
     "set_sparse_tensor_operation_mode",
     "sparse_tensor_operation_mode",
+    "spmm",
     "sum",
     "to_sparse",
     "to_sparse_all",

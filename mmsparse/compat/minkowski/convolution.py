@@ -14,6 +14,7 @@ from ...ops.sparse.norm import Norm, batch_norm_act
 from ...sparse.kernel_spec import PerAxis
 from .base import KernelLayer, Target
 from .enums import ConvolutionMode
+from .functions import Function
 from .kernel_generator import KernelGenerator
 from .key import CoordinateMapKey, dictated, report
 from .manager import CoordinateManager, required
@@ -21,11 +22,11 @@ from .rows import not_sparse
 from .tensors import SparseTensor
 
 
-class MinkowskiConvolutionFunction:
+class MinkowskiConvolutionFunction(Function):
     _transposed = False
 
     @classmethod
-    def apply(
+    def compute(
         cls,
         input_features: Tensor,  # (N, in)
         kernel_weights: Tensor,  # (K, in, out)
@@ -73,9 +74,9 @@ class MinkowskiConvolutionBase(KernelLayer):
         window = self.kernel_generator._window
         if window.region.volume == 1 and max(window.stride) == 1:
             kernel = torch.empty(in_channels, out_channels)
-        else:  # laid out in memory as the op reads it, which saves a copy in every call
+        else:
             window.region.check_volume()
-            kernel = torch.empty(out_channels, window.region.volume, in_channels).permute(1, 2, 0)
+            kernel = torch.empty(window.region.volume, in_channels, out_channels)
         self.use_mm = kernel.dim() == 2 and not any(window.region.offsets()[0])
         self.kernel = nn.Parameter(kernel)
         self.register_parameter(

@@ -5,6 +5,7 @@ from torch import Tensor
 from ...ops.sparse.segment import Segments, segment_broadcast, segment_reduce
 from .base import MinkowskiModuleBase
 from .enums import BroadcastMode, PoolingMode
+from .functions import Function
 from .key import CoordinateMapKey, Name, dictated, report
 from .manager import CoordinateManager, required
 from .rows import Rows, Self, not_rows, not_sparse
@@ -37,9 +38,9 @@ def _reduction(mode: PoolingMode) -> str:
     return _REDUCTIONS[mode]
 
 
-class MinkowskiGlobalPoolingFunction:
+class MinkowskiGlobalPoolingFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         input_features: Tensor,  # (N, C)
         pooling_mode: PoolingMode,
         in_coordinate_map_key: CoordinateMapKey,
@@ -90,9 +91,9 @@ class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
     _default_mode = PoolingMode.GLOBAL_MAX_POOLING_PYTORCH_INDEX
 
 
-class MinkowskiBroadcastFunction:
+class MinkowskiBroadcastFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         input_features: Tensor,  # (N, C)
         input_features_global: Tensor,  # (B, C)
         operation_type: BroadcastMode,

@@ -141,3 +141,46 @@ def describe(generator: KernelGenerator) -> str:
     if generator.region_type != RegionType.HYPER_CUBE:
         text += f", region_type={generator.region_type.name}"
     return text
+
+
+class KernelRegion(NamedTuple):
+    kernel_size: Any
+    kernel_stride: Any
+    kernel_dilation: Any
+    region_type: RegionType
+    offset: Any
+    D: int
+
+
+def convert_to_int_tensor(arg: Any, dimension: int) -> Tensor:
+    """(dimension,) int32, of one integer or so many."""
+    return torch.IntTensor(per_axis("arg", arg, dimension, -(2**31)))
+
+
+def get_kernel_volume(
+    region_type: RegionType,
+    kernel_size: PerAxis,
+    region_offset: Tensor | None,
+    axis_types: Any,
+    dimension: int,
+) -> int:
+    """The number of offsets of such a kernel."""
+    return KernelGenerator(
+        kernel_size, 1, 1, False, region_type, region_offset, False, axis_types, dimension
+    ).kernel_volume
+
+
+def convert_region_type(
+    region_type: RegionType,
+    tensor_stride: Any,
+    kernel_size: PerAxis,
+    up_stride: Any,
+    dilation: Any,
+    region_offset: Tensor | None,
+    axis_types: Any,
+    dimension: int,
+    center: bool = True,
+) -> tuple[RegionType, Tensor, int]:
+    """The type, the offsets that were given, and their number."""
+    volume = get_kernel_volume(region_type, kernel_size, region_offset, axis_types, dimension)
+    return region_type, torch.IntTensor() if region_offset is None else region_offset, volume

@@ -11,6 +11,7 @@ from ...ops.sparse.norm import Norm, batch_norm_act
 from ...ops.sparse.segment import instance_norm
 from .base import MinkowskiModuleBase
 from .enums import PoolingMode
+from .functions import Function
 from .global_pooling import batch_items
 from .key import CoordinateMapKey, dictated, report
 from .manager import CoordinateManager, required
@@ -111,9 +112,9 @@ class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
     eps = 1e-6
 
 
-class MinkowskiInstanceNormFunction:
+class MinkowskiInstanceNormFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         in_feat: Tensor,  # (N, C)
         in_coords_key: CoordinateMapKey,
         glob_coords_key: CoordinateMapKey | None = None,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...nn.fusion import applies_child, fusable_relu
@@ -165,3 +166,23 @@ class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
 
 class MinkowskiThreshold(MinkowskiNonlinearityBase):
     MODULE = nn.Threshold
+
+
+class MinkowskiAdaptiveLogSoftmaxWithLoss(MinkowskiNonlinearityBase):
+    MODULE = nn.AdaptiveLogSoftmaxWithLoss
+
+
+class MinkowskiSinusoidal(MinkowskiModuleBase):
+    """`coef * sin(features @ kernel + bias)`."""
+
+    def __init__(self, in_channel: int, out_channel: int) -> None:
+        super().__init__()
+        self.in_channel, self.out_channel = in_channel, out_channel
+        self.kernel = nn.Parameter(torch.rand(in_channel, out_channel))
+        self.bias = nn.Parameter(torch.rand(1, out_channel))
+        self.coef = nn.Parameter(torch.rand(1, out_channel))
+
+    def forward(self, input: Self) -> Self:
+        if not isinstance(input, Rows):
+            raise not_rows(self, input)
+        return input._with(self.bias.addmm(input._F, self.kernel).sin() * self.coef)

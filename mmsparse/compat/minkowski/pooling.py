@@ -7,6 +7,7 @@ from ...ops.sparse.segment import segment_broadcast, segment_reduce
 from ...sparse.kernel_spec import PerAxis
 from .base import KernelLayer, Target
 from .enums import PoolingMode
+from .functions import Function
 from .kernel_generator import KernelGenerator
 from .key import CoordinateMapKey, Name, dictated, report
 from .manager import CoordinateManager, required
@@ -45,11 +46,11 @@ def _pool(
     return SparseTensor._of(sparse_sum_pool(x._F, kernel_map, reduction == "mean"), key, manager)
 
 
-class MinkowskiLocalPoolingFunction:
+class MinkowskiLocalPoolingFunction(Function):
     _transposed = False
 
     @classmethod
-    def apply(
+    def compute(
         cls,
         input_features: Tensor,  # (N, C)
         pooling_mode: PoolingMode,

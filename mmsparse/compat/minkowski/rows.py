@@ -17,6 +17,10 @@ Self = TypeVar("Self", bound="Rows")
 Binary = Callable[[Tensor, Tensor], Tensor]
 
 
+class _Mismatch(ValueError, AssertionError):
+    """MinkowskiEngine asserts that tensors belong together, and its examples catch that."""
+
+
 class Rows:
     _is_field = False
     _F: Tensor
@@ -195,7 +199,7 @@ class Rows:
         if not isinstance(other, Rows) or other._is_field is not self._is_field:
             raise TypeError(f"cannot combine a {type(self).__name__} and a {type(other).__name__}")
         if other._manager is not self._manager:
-            raise ValueError(
+            raise _Mismatch(
                 "these tensors have different coordinate managers; make one with the other's"
                 " coordinate_manager, or use SparseTensorOperationMode.SHARE_COORDINATE_MANAGER"
             )

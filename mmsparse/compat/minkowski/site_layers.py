@@ -9,6 +9,7 @@ from torch import Tensor
 from ...ops.sparse.interpolate import weighted_gather
 from ...ops.sparse.sites import select_rows, union_sum
 from .base import MinkowskiModuleBase
+from .functions import Function
 from .key import CoordinateMapKey, dictated, report
 from .manager import CoordinateManager, corner_pairs, required
 from .rows import not_sparse
@@ -22,9 +23,9 @@ def _require_rows(features: Tensor, key: CoordinateMapKey, manager: CoordinateMa
         raise ValueError(f"features must have shape ({rows}, C), got {tuple(features.shape)}")
 
 
-class MinkowskiPruningFunction:
+class MinkowskiPruningFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         in_feat: Tensor,  # (N, C)
         mask: Tensor,  # (N,) bool
         in_coords_key: CoordinateMapKey,
@@ -52,13 +53,13 @@ class MinkowskiPruning(MinkowskiModuleBase):
         if not isinstance(input, SparseTensor):
             raise not_sparse(self, input)
         key, manager = CoordinateMapKey(1 + input.D), input._manager
-        features = MinkowskiPruningFunction.apply(input._F, mask, input._key, key, manager)
+        features = MinkowskiPruningFunction.compute(input._F, mask, input._key, key, manager)
         return SparseTensor._of(features, key, manager)
 
 
-class MinkowskiUnionFunction:
+class MinkowskiUnionFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         in_coords_keys: Sequence[CoordinateMapKey],
         out_coords_key: CoordinateMapKey,
         coordinate_manager: CoordinateManager,
@@ -85,13 +86,13 @@ class MinkowskiUnion(MinkowskiModuleBase):
             inputs[0]._is_beside(one)
         key, manager = CoordinateMapKey(1 + inputs[0].D), inputs[0]._manager
         keys, parts = [one._key for one in inputs], [one._F for one in inputs]
-        features = MinkowskiUnionFunction.apply(keys, key, manager, *parts)
+        features = MinkowskiUnionFunction.compute(keys, key, manager, *parts)
         return SparseTensor._of(features, key, manager)
 
 
-class MinkowskiInterpolationFunction:
+class MinkowskiInterpolationFunction(Function):
     @staticmethod
-    def apply(
+    def compute(
         input_features: Tensor,  # (N, C)
         tfield: Tensor,  # (Q, 1 + D)
         in_coordinate_map_key: CoordinateMapKey,
@@ -113,7 +114,7 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
             raise not_sparse(self, input)
         if not self.return_kernel_map and not self.return_weights:
             return input.features_at_coordinates(tfield)
-        out, rows, points, weights = MinkowskiInterpolationFunction.apply(
+        out, rows, points, weights = MinkowskiInterpolationFunction.compute(
             input._F, tfield, input._key, input._manager
         )
         return (out, *[(rows, points)] * self.return_kernel_map, *[weights] * self.return_weights)

@@ -69,20 +69,12 @@ def test_one_off_centre_tap_of_a_checkpoint_reads_the_right_neighbour(device):
     assert conv(x).F.flatten().tolist() == [2, 0, 0]
 
 
-def test_a_kernel_keeps_its_layout_and_works_in_any_other(device):
+def test_a_kernel_can_be_viewed_flat_and_pruned(device):
     x, conv = cloud(device), ME.MinkowskiConvolution(4, 6, 3, dimension=3)
-    conv.load_state_dict({"kernel": torch.randn(27, 4, 6)})
     conv = pickle.loads(pickle.dumps(copy.deepcopy(conv.double().float()))).to(device)
-    assert conv.kernel.permute(2, 0, 1).is_contiguous()
-    out = conv(x).F
-    assert out.grad_fn.next_functions[1][0].variable is conv.kernel  # no view between them
-    out.sum().backward()
-    assert conv.kernel.grad.stride() == conv.kernel.stride()
-    want = gradients(conv, x)
-    conv.kernel = nn.Parameter(conv.kernel.detach().contiguous())
-    assert_close(gradients(conv, x), want)
-    with torch.no_grad():
-        assert_close(conv(x).F, want[0])
+    conv(x).F.sum().backward()
+    assert torch.equal(nn.utils.parameters_to_vector(conv.parameters()), conv.kernel.view(-1))
+    assert conv.kernel.grad.view(-1).any()
     torch.nn.utils.prune.custom_from_mask(conv, "kernel", torch.zeros_like(conv.kernel))
     assert not conv(x).F.any()
 

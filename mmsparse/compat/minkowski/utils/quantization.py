@@ -69,10 +69,30 @@ def sparse_quantize(
         given = as_tensor("labels", labels).to(first.device)
         if given.numel() != len(given):
             raise ValueError(f"labels must have shape (N,), got {tuple(given.shape)}")
+        given = given.flatten()
         if not given.is_signed():  # so that ignore_label does not wrap around
             given = given.long()
         kept = given[first]
-        kept[inverse[(given != kept[inverse]).flatten()]] = ignore_label
+        kept[inverse[given != kept[inverse]]] = ignore_label
         results.append(result(kept))
     results += [result(first)] * return_index + [result(inverse)] * return_inverse
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def unique_coordinate_map(coordinates: Tensor, tensor_stride: Any = 1) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct site of (N, 1 + D) `coordinates`, and each row's site."""
+    return unique_coords(as_int32(coordinates))[1:]
+
+
+def ravel_hash_vec(arr: np.ndarray) -> np.ndarray:
+    """(N,) uint64: the place of each of (N, D) cells in the smallest grid around them."""
+    cells = (arr - arr.min(0)).astype(np.int64)
+    return np.ravel_multi_index(tuple(cells.T), tuple(cells.max(0) + 1)).astype(np.uint64)
+
+
+def fnv_hash_vec(arr: np.ndarray) -> np.ndarray:
+    """(N,) uint64: the FNV-1 hash of each of (N, D) cells."""
+    keys = np.full(len(arr), 0xCBF29CE484222325, np.uint64)
+    for column in arr.astype(np.int64).astype(np.uint64).T:
+        keys = keys * np.uint64(0x100000001B3) ^ column
+    return keys
