@@ -59,7 +59,7 @@ def find_offset_axis(pairs: Tensor, counts: Tensor, second_generation: bool = Fa
     return int(second_generation or len(pairs) != volume)
 
 
-def _earlier_equals(keys: Tensor) -> Tensor:
+def earlier_equals(keys: Tensor) -> Tensor:
     """For each key, how many before it are equal to it."""
     ordered, order = keys.sort(stable=True)
     ranks = torch.arange(len(keys), device=keys.device) - torch.searchsorted(ordered, ordered)
@@ -86,7 +86,7 @@ def _read(sides: Tensor, counts: Tensor, num_inputs: int, num_outputs: int) -> R
         if len(outside := side[(side < 0) | (side >= limit)]):
             raise ValueError(f"indice_pairs names {name} row {int(outside[0])}, of {limit} rows")
     # A column of a map holds a row once, so an offset that repeats rows gets several columns.
-    repeats = torch.stack([_earlier_equals(side * volume + columns) for side in (inputs, outputs)])
+    repeats = torch.stack([earlier_equals(side * volume + columns) for side in (inputs, outputs)])
     offsets = None
     if repeats.any():
         distinct, columns = torch.cat([columns[None], repeats]).unique(dim=1, return_inverse=True)
