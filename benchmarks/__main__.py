@@ -22,6 +22,7 @@ from . import (
     layers,
     memory,
     networks,
+    openpcdet,
     point_models,
     point_transformer_v3,
     predict,
@@ -52,6 +53,7 @@ GPU_SUITES: dict[str, Any] = {
     **point_models.GPU_SUITES,
     **point_transformer_v3.GPU_SUITES,
     **memory.GPU_SUITES,
+    **openpcdet.GPU_SUITES,
 }
 SUITES: dict[str, Any] = GPU_SUITES | {
     "cpu-inference": networks.cpu_inference,

@@ -4,7 +4,6 @@ OpenPCDet picks its sparse library as it is imported, so each library gets a `Pr
 """
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import sys
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from mmsparse import compat
-from mmsparse.compat.aliases import EXTENSIONS
+from mmsparse.compat.aliases import KEEP_VARIABLE
 
 VARIABLE = "MMSPARSE_OPENPCDET"
 CONFIGS = {
@@ -43,13 +42,8 @@ def enter(folder: Path, library: str) -> None:
     """Makes `pcdet` importable here, on our extensions and on "mmsparse" or the real "spconv"."""
     if not (folder / "pcdet/models").is_dir():
         raise FileNotFoundError(f"{VARIABLE} names {folder}, which is no checkout of OpenPCDet")
-    if library == "mmsparse":
-        compat.install()
-    else:
-        for ending, ours in EXTENSIONS.items():
-            if ours.startswith("openpcdet."):
-                name = ending if ending.startswith("pcdet.") else f"pcdet.ops.{ending}"
-                sys.modules[name] = importlib.import_module(f"mmsparse.compat.{ours}")
+    os.environ[KEEP_VARIABLE] = "spconv" if library == "spconv" else ""
+    compat.install()
     if not torch.cuda.is_available():
         _leave_tensors_on_the_cpu()
     sys.dont_write_bytecode = True
@@ -138,7 +132,11 @@ class Detector:
     def predict(self) -> tuple[np.ndarray | None, list[np.ndarray]]:
         """The sparse backbone's features by site, and each scene's boxes with their scores last."""
         batch = self._on_device()
-        found = self.model.eval()(batch)[0]
+        self.model.eval()
+        for module in self.model.modules():
+            if hasattr(module, "indice_key") and not torch.cuda.is_available():
+                module.train()  # on the CPU, spconv can add a bias only so
+        found = self.model(batch)[0]
         boxes = [torch.cat([one["pred_boxes"], one["pred_scores"][:, None]], 1) for one in found]
         encoded = batch.get("encoded_spconv_tensor")
         features = None if encoded is None else encoded.features[by_site(encoded)].cpu().numpy()

@@ -22,7 +22,18 @@ _FACES = {
 # By the end of a module's dotted name.
 EXTENSIONS = {
     "mmcv._ext": "mmcv.ext",
+    "spconv.sparse_conv_ext": "mmcv.sparse_conv_ext",
     "pointops_cuda": "paconv.pointops_cuda",
+    "pcdet.version": "openpcdet.version",
+    "bev_pool.bev_pool_ext": "openpcdet.bev_pool",
+    "ingroup_inds_cuda": "openpcdet.ingroup_inds",
+    "iou3d_nms_cuda": "openpcdet.iou3d_nms",
+    "pointnet2_batch_cuda": "openpcdet.pointnet2_batch",
+    "pointnet2_stack_cuda": "openpcdet.pointnet2_stack",
+    "roiaware_pool3d_cuda": "openpcdet.roiaware_pool3d",
+    "roipoint_pool3d_cuda": "openpcdet.roipoint_pool3d",
+    "kitti_object_eval_python.rotate_iou": "openpcdet.rotate_iou",
+    "kitti_utils.rotate_iou": "openpcdet.rotate_iou",
 }
 # Served like extensions, once the second module is imported. Of the last two we have too little
 # for other programs, which may have a way to do without them.
@@ -160,7 +171,7 @@ def _serve_extension(name: str, ours: str, real: ModuleSpec | None) -> None:
             _run(real)
             _report(name, f"stays {real.origin}")
             return
-        except (ImportError, OSError) as error:  # as when it was built for another torch
+        except Exception as error:  # as when it was built for another torch, or numba fails
             fault = f"{real.origin} does not load: {error}"
             warnings.warn(f"mmsparse stands in for {name}, since {fault}", stacklevel=2)
     _replace(name, f"{__package__}.{ours}", real)

@@ -1,5 +1,6 @@
 """The stand-ins for OpenPCDet's and BEVFusion's extensions, called as their own Python does."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,6 +11,7 @@ from mmsparse.compat.openpcdet import (
     iou3d_nms,
     roiaware_pool3d,
     roipoint_pool3d,
+    rotate_iou,
 )
 from mmsparse.compat.openpcdet import pointnet2_batch as batched
 from mmsparse.compat.openpcdet import pointnet2_stack as stacked
@@ -77,6 +79,17 @@ def test_nms_takes_sorted_boxes_and_writes_to_the_cpu(count):
         keep = torch.empty(count, dtype=torch.int64, device="cpu")
         kept = function(boxes, keep, 0.1)
         assert keep[:kept].tolist() == reference(boxes, scores, 0.1).tolist()
+
+
+@pytest.mark.parametrize(("criterion", "want"), [(-1, 2 / 24), (0, 2 / 2), (1, 2 / 24), (2, 2)])
+def test_the_overlaps_of_the_kitti_evaluation(criterion, want):
+    boxes = np.array([[0, 0, 12, 2, np.pi / 4]])
+    queries = np.array(
+        [[2, -2, 2, 1, np.pi / 4], [2, 2, 2, 1, np.pi / 4], [0, 0, 24, 2, np.pi / 4]]
+    )
+    larger = {-1: 0.5, 0: 0.5, 1: 1, 2: 24}[criterion]
+    got = rotate_iou.rotate_iou_gpu_eval(boxes, queries, criterion)
+    np.testing.assert_allclose(got, [[want, 0, larger]], rtol=1e-5)
 
 
 def test_a_box_is_centred_and_its_sides_have_a_margin():
