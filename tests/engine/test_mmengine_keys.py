@@ -354,6 +354,8 @@ def test_the_amp_wrapper_chooses_the_type():
         (dict(param_scheduler=[dict(type="StepLR", stepsize=1)]), "stepsize"),
         (dict(metric=[segmentor().metric] * 2), "give one of them a prefix"),
         (dict(train_cfg=dict(max_epochs=2)), "set epochs and val_interval"),
+        (dict(sync_bn="torch"), "set sync_norms"),
+        (dict(sync_norms="torch"), "sync_norms must be True or False"),
         (dict(custom_imports=dict(imports=["absent_package"])), "on PYTHONPATH"),
     ],
 )
