@@ -89,8 +89,11 @@ def _fault(module: nn.Module, shielded: bool, gradients: bool) -> str | None:
             return "has a momentum of None, whose average changes its rate at every step"
         if hasattr(module, "process_group"):
             return "shares its statistics with other processes"
-    if vars(kind).get("ignores_spare_rows") is True or kind in _ALWAYS_SAFE:
+    declared = vars(kind).get("ignores_spare_rows")
+    if declared is True or kind in _ALWAYS_SAFE:
         return None
+    if declared == "in inference":
+        return "ignores spare rows only in inference" if gradients else None
     if kind is nn.Dropout:
         return "would draw other random numbers" if module.training and module.p else None
     if kind in (nn.Softmax, nn.LogSoftmax):

@@ -66,6 +66,8 @@ class PAConv(nn.Module):
         bank: (num_kernels, out_channels, 2, C): U and V, transposed.
     """
 
+    ignores_spare_rows = "in inference"
+
     def __init__(
         self,
         in_channels: int,

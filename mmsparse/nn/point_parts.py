@@ -20,6 +20,8 @@ def check_features(features: Tensor, points: PointSet, channels: int) -> None:
 class RowMLP(nn.Module):
     """Linear, batch norm and ReLU from each of `widths` to the next, on (N, C)."""
 
+    ignores_spare_rows = "in inference"
+
     def __init__(self, *widths: int) -> None:
         super().__init__()
         for width in widths:

@@ -27,6 +27,8 @@ class SetAbstraction(nn.Module):
         neighbors: How many points each of those sees: the nearest, or the first within `radius`.
     """
 
+    ignores_spare_rows = "in inference"
+
     def __init__(
         self,
         in_channels: int,
@@ -60,6 +62,8 @@ class FeaturePropagation(nn.Module):
         channels: The widths of the MLP.
         stride: That of the sample.
     """
+
+    ignores_spare_rows = "in inference"
 
     def __init__(
         self, in_channels: int, skip_channels: int, channels: Sequence[int], stride: int = 4

@@ -22,6 +22,8 @@ class StratifiedAttention(nn.Module):
         qkv_bias: Whether the projection to queries, keys and values has a bias.
     """
 
+    ignores_spare_rows = "in inference"
+
     def __init__(
         self,
         channels: int,

@@ -18,6 +18,8 @@ class PointTransformerAttention(nn.Module):
         share: It must divide `channels`.
     """
 
+    ignores_spare_rows = "in inference"
+
     def __init__(self, channels: int, neighbors: int = 16, share: int = 8) -> None:
         super().__init__()
         self.channels = check_count("channels", channels, 1)

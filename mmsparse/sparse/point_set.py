@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .. import ops
-from ..ops.runtime.arguments import reals
+from ..ops.runtime.arguments import integers, reals
 from ..utils.checks import check_count
 
 
@@ -33,9 +34,28 @@ def check_cloud_sizes(sizes: Sequence[int] | None, rows: int) -> list[int]:
     return counts
 
 
-def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(start, start + length)` for each pair, joined."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+def _ends(sizes: list[int] | Tensor, rows: int, device: torch.device) -> Tensor:
+    if isinstance(sizes, Tensor):  # the spare rows are one more cloud
+        return F.pad(sizes.cumsum(0, dtype=torch.int32), (0, 1), value=rows)
+    return upload(np.cumsum(sizes, dtype=np.int32), device)
+
+
+def _starts(ends: Tensor) -> Tensor:
+    return F.pad(ends, (1, 0))[:-1]
+
+
+def _numbers(rows: int, device: torch.device) -> Tensor:
+    return torch.arange(rows, dtype=torch.int32, device=device)
+
+
+def _clouds_of(numbers: Tensor, ends: Tensor) -> Tensor:
+    return torch.searchsorted(ends, numbers, right=True, out_int32=True)
+
+
+def _first_of_each(ends: Tensor, kept_ends: Tensor, total: int) -> Tensor:
+    """The leading rows of the clouds at `ends`, as many as those at `kept_ends` have."""
+    numbers = _numbers(total, ends.device)
+    return numbers + _starts(ends - kept_ends).index_select(0, _clouds_of(numbers, kept_ends))
 
 
 class PointSet:
@@ -45,18 +65,27 @@ class PointSet:
 
     Args:
         xyz: (N, 3) positions.
-        sizes: The rows in each cloud. By default there is one cloud.
+        sizes: The rows in each cloud. By default there is one cloud. For a CUDA graph they are
+            (B,) integers on the device, and any rows after the last cloud are spare. Those get
+            the position NaN and are nobody's neighbours, and each sample has spare rows in turn.
 
     Attributes:
-        offset: (B,) int32, the end row of each cloud.
+        offset: (B,) int32, the end row of each cloud. With `sizes` on the device it is (B + 1,),
+            and ends with N.
     """
 
-    def __init__(self, xyz: Tensor, sizes: Sequence[int] | None = None) -> None:
+    def __init__(self, xyz: Tensor, sizes: Sequence[int] | Tensor | None = None) -> None:
         self.xyz = reals("xyz", xyz, ("N", 3))
-        self.sizes = check_cloud_sizes(sizes, len(xyz))
-        self.offset = upload(np.cumsum(self.sizes, dtype=np.int32), xyz.device)
+        self.sizes: list[int] | Tensor
+        if isinstance(sizes, Tensor):
+            self.sizes = integers("sizes", sizes, ("B",))
+            used = _numbers(len(xyz), xyz.device) < sizes.sum()
+            self.xyz = self.xyz.where(used[:, None], torch.nan)
+        else:
+            self.sizes = check_cloud_sizes(sizes, len(xyz))
+        self.offset = _ends(self.sizes, len(xyz), xyz.device)
         self._in_sampled_order = False
-        self._picks: dict[int, Tensor] = {}
+        self._picks: dict[int, tuple[Tensor, Tensor]] = {}  # the rows, and where each cloud's end
         self._samples: dict[int, PointSet] = {}
         self._neighbors: dict[tuple[int, int, float | None], Neighbors] = {}
         self._blends: dict[int, tuple[Tensor, Tensor]] = {}
@@ -67,27 +96,41 @@ class PointSet:
     def __repr__(self) -> str:
         return f"PointSet({len(self)} points in {len(self.sizes)} clouds)"
 
-    def _kept(self, stride: int) -> np.ndarray:
-        return -(np.array(self.sizes, np.int64) // -check_count("stride", stride, 1))
+    def clouds(self) -> Tensor:
+        """Returns (N,) int32: each row's cloud, or B for a spare row."""
+        return _clouds_of(_numbers(len(self), self.xyz.device), self.offset)
+
+    def _kept(self, stride: int) -> tuple[list[int] | Tensor, int]:
+        """The sizes of a sample's clouds, and the rows that it needs."""
+        rest = check_count("stride", stride, 1) - 1
+        if isinstance(self.sizes, Tensor):
+            most = min(len(self), (len(self) + len(self.sizes) * rest) // stride)
+            return -(self.sizes // -stride), most
+        sizes = [(size + rest) // stride for size in self.sizes]
+        return sizes, sum(sizes)
 
     def sampled_rows(self, stride: int) -> Tensor:
-        """Returns int32 rows: the first ceil(n / `stride`) furthest points of each cloud of n."""
+        """Returns int32 rows: the first ceil(n / `stride`) furthest points of each cloud of n.
+
+        Spare rows of the result hold 0.
+        """
         if stride not in self._picks:
-            kept, device = self._kept(stride), self.xyz.device
+            (sizes, total), device = self._kept(stride), self.xyz.device
+            ends = _ends(sizes, total, device)
             # A furthest-point sample starts with every smaller one, so one search serves them all.
-            finer = 1 if self._in_sampled_order else min(self._picks, default=stride)
-            if finer < stride or self._in_sampled_order:
-                have = self._kept(finer)
-                rows = upload(runs(have.cumsum() - have, kept).astype(np.int32), device)
-                if not self._in_sampled_order:
-                    rows = self._picks[finer].index_select(0, rows)
+            finer = min(self._picks, default=stride)
+            if self._in_sampled_order:
+                rows = _first_of_each(self.offset, ends, total)
+            elif finer < stride:
+                picks, their_ends = self._picks[finer]
+                places = _first_of_each(their_ends, ends, total).clamp_max_(len(picks) - 1)
+                rows = picks.index_select(0, places)
             else:
-                ends = upload(kept.cumsum(dtype=np.int32), device)
-                rows = ops.packed_furthest_point_sample(
-                    self.xyz, self.offset, ends, int(kept.sum())
-                )
-            self._picks[stride] = rows
-        return self._picks[stride]
+                rows = ops.packed_furthest_point_sample(self.xyz, self.offset, ends, total)
+            if isinstance(sizes, Tensor):
+                rows = rows.where(_numbers(total, device) < sizes.sum(), 0)
+            self._picks[stride] = rows, ends
+        return self._picks[stride][0]
 
     def sample(self, stride: int) -> "PointSet":
         """Returns the set of the points at `sampled_rows`. A `stride` of 1 gives this set."""
@@ -95,7 +138,7 @@ class PointSet:
             return self
         if stride not in self._samples:
             xyz = self.xyz.index_select(0, self.sampled_rows(stride))
-            sample = self._samples[stride] = PointSet(xyz, self._kept(stride).tolist())
+            sample = self._samples[stride] = PointSet(xyz, self._kept(stride)[0])
             sample._in_sampled_order = True
         return self._samples[stride]
 
@@ -123,11 +166,11 @@ class PointSet:
         return self._neighbors[key]
 
     def _within(self, radius: float, count: int, centres: "PointSet") -> Tensor:
-        sizes = np.array([self.sizes, centres.sizes], np.int32)
-        starts = np.repeat(sizes[0].cumsum(dtype=np.int32) - sizes[0], sizes[1])
-        counts = upload(sizes, self.xyz.device).unbind()
+        starts = _starts(self.offset)
+        counts = self.offset - starts, centres.offset - _starts(centres.offset)
         local = ops.ball_query(0, radius, count, self.xyz, centres.xyz, *counts)
-        return local + upload(starts, local.device)[:, None]
+        rows = local + starts.index_select(0, centres.clouds())[:, None]
+        return rows.clamp_max_(len(self) - 1)  # the centres may have spare rows where this has none
 
     def interpolation(self, stride: int) -> tuple[Tensor, Tensor]:
         """Returns each point's nearest rows in the sample of `stride`, and their weights.

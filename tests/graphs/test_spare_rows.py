@@ -176,6 +176,6 @@ def test_spare_rows_change_no_result_gradient_or_buffer(device, kind, axes, modu
 def test_the_cases_cover_every_declared_or_listed_class():
     packages = nn, spconv, spconv.conv, spconv.pool, ME, resnet_block
     classes = {kind for one in packages for _, kind in inspect.getmembers(one, inspect.isclass)}
-    declared = {kind for kind in classes if vars(kind).get("ignores_spare_rows")}
+    declared = {kind for kind in classes if vars(kind).get("ignores_spare_rows") is True}
     listed = obstacles._ALWAYS_SAFE | obstacles._WITH_WEIGHTS | obstacles._ROW_NORMS
     assert declared | listed <= {type(part) for *_, one in CASES for part in one.modules()}

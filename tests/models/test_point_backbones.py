@@ -8,8 +8,12 @@ from torch_settings import sync_debug_mode
 from toy_configs import segmentor
 
 from mmsparse import ops
+from mmsparse.datasets.encoding import Encoding
 from mmsparse.engine import load_config
 from mmsparse.graphs import graph_obstacle
+from mmsparse.graphs.padded_call import HostCall
+from mmsparse.graphs.parts import Parts
+from mmsparse.inference import Predictor
 from mmsparse.models import Batch
 from mmsparse.registry import DATASETS, MODELS
 
@@ -67,6 +71,8 @@ def test_each_config_builds_and_runs(name):
     config = load_config(ROOT / f"configs/{name}/{name}_semantickitti.py")
     assert config.model["backbone"]["type"] == SMALL[name]["type"]
     model = MODELS.build(config.model).eval()
+    assert graph_obstacle(model, gradients=False) is None and model.predicts_padded()
+    model.backbone.requires_grad_(False)
     assert (graph_obstacle(model) is None) == (name == "point_transformer_v3")
     assert logits(model, {"points": np.random.default_rng(0).random((40, 4))}).shape == (40, 19)
 
@@ -141,6 +147,60 @@ def test_a_step_never_waits_for_the_device(gpu, name):
         loss = sum(model.loss(inputs).values())
         loss.backward()
     assert loss.isfinite()
+
+
+def padded_outputs(model, clouds, device):
+    """The logits of the padded voxels, and what `predict_padded` makes of them."""
+    sizes = torch.tensor([len(cloud) for cloud in clouds])
+    index = torch.arange(len(clouds)).int().repeat_interleave(sizes)
+    inputs = {"points": torch.from_numpy(np.concatenate(clouds)).float(), "index": index}
+    parts, seen = Parts(inputs, {"points": np.nan, "index": 0}, with_maps=False), []
+
+    def work(padded):
+        return model.predict_padded(padded["points"], padded["index"], len(clouds))
+
+    model.decode_head.register_forward_hook(lambda *given: seen.append(given[2]))
+    with torch.no_grad():
+        call = HostCall(work, parts, 1.25, device=torch.device(device))
+        call.run(work)
+    return seen[-1], call.results(parts, call.read_rows(parts))
+
+
+@each_backbone
+@pytest.mark.parametrize("counts", [(900,), (0, 301, 1, 0, 702), (0,)])
+def test_padded_voxels_give_the_same_logits(device, name, counts):
+    model, scenes = build(name, device)
+    clouds = [scenes[0]["points"][::3][:count] for count in counts]
+    inputs = model.eval().prepare(Batch.pack([{"points": cloud} for cloud in clouds]))
+    want = model(inputs.voxels, inputs.geometry).detach()
+    got, _ = padded_outputs(model, clouds, device)
+    torch.testing.assert_close(got[: len(want)], want, rtol=1e-3, atol=1e-4)
+
+
+@each_backbone
+def test_predict_replays_a_graph(gpu, name):
+    model, scenes = build(name, gpu)
+    for module in model.modules():  # these two loops keep the points from all getting one label
+        if isinstance(module, torch.nn.BatchNorm1d):
+            module.momentum = 1.0
+    logits(model, scenes[0])
+    for parameter in model.decode_head.parameters():
+        parameter.data.normal_().sub_(parameter.data.mean(-1, keepdim=True))
+    graphed, eager = (Predictor(model, Encoding(), cuda_graph=one) for one in (True, False))
+    points = scenes[1]["points"]
+    for cloud in (points[::4], points[::5], points, points[:1], points[:0], points[::2] / 2):
+        got, want = graphed.predict(cloud).labels, eager.predict(cloud).labels
+        assert (got == want).sum() >= 0.998 * len(cloud)
+    assert len(set(want)) > 1 and graphed._passes._graphed._graphs
+
+
+def test_windows_that_cannot_be_listed_never_give_labels(device):
+    model, _ = build("stratified_transformer", device, window_size=1e-5, quant_size=1e-5)
+    far = np.float32([[5e4, 0, 0, 0], [5e4, 1, 0, 0]])
+    with pytest.raises(ValueError, match=r"not within 2\^31 windows"):
+        Predictor(model, Encoding()).predict(far)
+    with pytest.raises(FloatingPointError):
+        model.unpadded(padded_outputs(model, [far], device)[1], [2])
 
 
 def test_a_grid_beyond_the_curves_is_refused():

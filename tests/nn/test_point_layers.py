@@ -87,6 +87,22 @@ def test_samples_are_furthest_points_whichever_came_first(xyz, points, strides):
     assert sample.sample(3).xyz.cpu().equal(once[furthest(once, sample.sizes, 3)])
 
 
+@pytest.mark.parametrize("spare", [0, 1, 30])
+@pytest.mark.parametrize("radius", [None, 0.4])
+def test_sizes_on_the_device_leave_spare_rows_out(xyz, points, device, spare, radius):
+    longer = torch.cat([xyz, xyz[:spare]]).to(device)
+    padded = PointSet(longer, torch.tensor(SIZES, device=device))
+    assert padded.clouds().tolist() == points.clouds().tolist() + [len(SIZES)] * spare
+    for exact, other in (points, padded), (points.sample(2), padded.sample(2)):
+        for stride in (1, 2, 5, 100):
+            rows = exact.sampled_rows(stride)
+            assert other.sampled_rows(stride)[: len(rows)].equal(rows)
+            assert not other.sampled_rows(stride)[len(rows) :].any()
+            want = *exact.neighbors(4, stride, radius), *exact.interpolation(stride)
+            got = *other.neighbors(4, stride, radius), *other.interpolation(stride)
+            assert all(a[: len(b)].equal(b) for a, b in zip(got, want, strict=True))
+
+
 def test_assign_score_withk(device):
     idx = torch.randint(9, (2, 5, 4))
 

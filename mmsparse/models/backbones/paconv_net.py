@@ -31,6 +31,8 @@ class PAConvNet(nn.Module):
         neighbors, num_kernels, score_channels, score_position: As in `PAConv`.
     """
 
+    ignores_spare_rows = "in inference"
+
     def __init__(
         self,
         in_channels: int,

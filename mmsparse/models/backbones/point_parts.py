@@ -1,6 +1,6 @@
 """What the point backbones share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,22 +10,25 @@ from mmsparse import ops
 from mmsparse.graphs.obstacles import unwatched
 from mmsparse.nn.point_parts import RowMLP
 from mmsparse.ops.runtime.precision import as_type, autocast_dtype
-from mmsparse.sparse import PointSet, SparseTensor
+from mmsparse.sparse import CoordSet, PointSet, SparseTensor
 from mmsparse.utils.checks import check_count, check_fraction
 
 OFFSETS = [f"offset in {axis}" for axis in "xyz"]  # columns that come before a neighbour's features
 
 
-def cloud_sizes(coords: Sequence[Tensor], batch_size: int) -> list[list[int]]:
-    """The rows of each sample in each of `coords` (N, 1 + D), which are sorted by it. One sync."""
-    samples = torch.arange(batch_size + 1, dtype=torch.int32, device=coords[0].device)
-    starts = [torch.searchsorted(one[:, 0].contiguous(), samples) for one in coords]
-    return torch.stack(starts).cpu().diff().tolist()
+def _cloud_sizes(sites: CoordSet) -> list[int] | Tensor:
+    """The rows of each sample, by which `sites` are sorted. In a graph they stay on the device."""
+    if sites.count is None and sites.batch_size == 1:
+        return [len(sites)]
+    samples = torch.arange(sites.batch_size + 1, dtype=torch.int32, device=sites.coords.device)
+    own = sites.coords[:, 0].where(sites.in_use(), sites.batch_size)
+    sizes = torch.searchsorted(own, samples).diff()
+    return sizes.tolist() if sites.count is None else sizes
 
 
 def point_levels(voxels: SparseTensor, stride: int, count: int) -> list[PointSet]:
     """The voxels' points, whose positions are their first features, and ever coarser samples."""
-    levels = [PointSet(voxels.features[:, :3], *cloud_sizes([voxels.coords], voxels.batch_size))]
+    levels = [PointSet(voxels.features[:, :3], _cloud_sizes(voxels.sites))]
     while len(levels) < count:
         levels[-1].interpolation(stride)
         levels.append(levels[-1].sample(stride))
@@ -134,6 +137,8 @@ def _fusable(norm: nn.Module | None) -> ops.RowNorm | None:
 
 class TransitionUp(nn.Module):
     """Adds a projection of the skip to an interpolated projection of the coarser level."""
+
+    ignores_spare_rows = "in inference"
 
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from mmsparse import ops
@@ -23,6 +22,8 @@ class Geometry(NamedTuple):
 
 
 class _Block(nn.Module):
+    ignores_spare_rows = "in inference"
+
     def __init__(self, channels: int, neighbors: int, share: int) -> None:
         super().__init__()
         self.before = RowMLP(channels, channels)
@@ -46,6 +47,8 @@ class PointTransformer(nn.Module):
         sample_stride: Each level after the first keeps one point in this many.
         share: As in `PointTransformerAttention`.
     """
+
+    ignores_spare_rows = "in inference"
 
     def __init__(
         self,
@@ -87,10 +90,7 @@ class PointTransformer(nn.Module):
             levels[level].neighbors(count)
             if level:
                 levels[level - 1].neighbors(count, self.sample_stride)
-        ends = levels[-1].offset
-        rows = torch.arange(len(levels[-1]), dtype=torch.int32, device=ends.device)
-        cloud = torch.searchsorted(ends, rows, right=True, out_int32=True)
-        return Geometry(levels, ops.Segments(cloud, len(ends)))
+        return Geometry(levels, ops.Segments(levels[-1].clouds(), voxels.batch_size))
 
     def forward(self, voxels: SparseTensor, geometry: Geometry) -> SparseTensor:
         """Returns (V, out_channels) on the sites of `voxels`. `geometry` is from `prepare`."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mmsparse import ops
 from mmsparse.models.backbones.point_parts import (
@@ -18,14 +19,17 @@ from mmsparse.models.checks import check_stages
 from mmsparse.nn import SetAbstraction, StratifiedAttention
 from mmsparse.nn.fusion import normalize
 from mmsparse.nn.point_parts import RowMLP
+from mmsparse.ops.attention.stratified import padded_stratified_pairs
 from mmsparse.registry import MODELS
 from mmsparse.sparse import PointSet, SparseTensor
+from mmsparse.sparse.room import reserve_rows
 from mmsparse.utils.checks import check_count
 
 
 class Level(NamedTuple):
     points: PointSet
-    pairs: list[ops.PairList]  # for plain windows, then for shifted ones
+    pairs: Sequence[ops.PairList]  # for plain windows, then for shifted ones
+    refusals: Sequence[Tensor] = ()  # in a CUDA graph, for each: true if they could not be listed
 
 
 @MODELS.register_module()
@@ -42,6 +46,8 @@ class StratifiedTransformer(nn.Module):
         mlp_ratio: How many times wider than its block an MLP is.
         drop_path: The last block's rate of stochastic depth.
     """
+
+    ignores_spare_rows = "in inference"
 
     def __init__(
         self,
@@ -95,15 +101,19 @@ class StratifiedTransformer(nn.Module):
         levels = []
         for points, window, blocks in zip(sets, self.windows, self.blocks, strict=True):
             arguments = points.xyz, points.offset, points.sampled_rows(self.key_stride), *window
-            pairs = [ops.stratified_pairs(*arguments, shift) for shift in (False, True)[:blocks]]
-            levels.append(Level(points, pairs))
+            shifts = (False, True)[:blocks]
+            if voxels.sites.count is None:
+                levels.append(Level(points, [ops.stratified_pairs(*arguments, s) for s in shifts]))
+            else:
+                found = [padded_stratified_pairs(*arguments, s, reserve_rows) for s in shifts]
+                levels.append(Level(points, *zip(*found, strict=True)))
         return levels
 
     def forward(self, voxels: SparseTensor, levels: Sequence[Level]) -> SparseTensor:
         """Returns (V, out_channels) on the sites of `voxels`. `levels` is from `prepare`."""
         x = normalize(voxels.features, self.input_norm, relu=False)
         source, skips = levels[0].points, []
-        for down, stage, (points, pairs) in zip(self.down, self.encoder, levels, strict=True):
+        for down, stage, (points, pairs, _) in zip(self.down, self.encoder, levels, strict=True):
             x = down(x, source)
             for index, block in enumerate(stage.children()):
                 x = block(x, pairs[index % 2])
@@ -111,4 +121,8 @@ class StratifiedTransformer(nn.Module):
             skips.append((points, x))
         for up, skip in zip(reversed(self.up), reversed(skips[:-1]), strict=True):
             x = up(x, *skip)
-        return voxels.replace_features(self.head(x))
+        x = self.head(x)
+        if refusals := [one for level in levels for one in level.refusals]:
+            # A graph cannot raise. On NaN, `predict` runs again without one and names the cause.
+            x = x.masked_fill(torch.stack(refusals).any(), torch.nan)
+        return voxels.replace_features(x)

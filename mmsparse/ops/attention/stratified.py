@@ -1,6 +1,7 @@
 """The pair list of stratified window attention."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -94,12 +95,61 @@ def _list_pairs(
     shifted: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The offsets, queries, keys and rel_idx."""
-    length = table_length(window_size, quant_size)
+    table_length(window_size, quant_size)
     xyz = reals("xyz", xyz, ("N", 3))
+    windows, members, words = _count_pairs(xyz, offset, sampled, window_size, shifted)
+    offsets = words[:-1].int()
+    total, fault = words[-2:].tolist()
+    if fault:
+        _refuse(xyz, offset, sampled, window_size)
+    if total > MAX_PAIRS:
+        raise ValueError(
+            f"windows of {window_size} make more than {MAX_PAIRS} pairs of these {len(xyz)} points;"
+            " use a smaller window_size, or thin the cloud"
+        )
+    sizes = window_size, quant_size
+    queries, keys, rel_idx = _write_pairs(xyz, windows, members, offsets, *sizes, total)
+    return offsets, queries, own(keys), rel_idx
+
+
+def padded_stratified_pairs(
+    xyz: Tensor,
+    offset: Tensor,
+    sampled: Tensor,
+    window_size: float,
+    quant_size: float,
+    shifted: bool,
+    reserve: Callable[[Tensor], int],
+) -> tuple[PairList, Tensor]:
+    """`stratified_pairs` with no sync, for a forward pass in a CUDA graph.
+
+    The last cloud of `offset` is the spare rows. `reserve` is given the (1,) int32 number of pairs,
+    and says how many to make room for.
+
+    Returns:
+        The pairs, and a bool: true where `stratified_pairs` would raise. Then none is listed.
+    """
+    rows = torch.arange(len(xyz), device=xyz.device)[:, None]
+    xyz = xyz.where(rows < offset[-2], rows * (2 * window_size))  # each in a window of its own
+    windows, members, words = _count_pairs(xyz, offset, sampled, window_size, shifted)
+    refused = (words[-2] > MAX_PAIRS).logical_or(words[-1])
+    offsets = words[:-1].int().masked_fill_(refused, 0)
+    listing = windows.masked_fill_(refused, -1), members, offsets, window_size, quant_size
+    _, keys, rel_idx = _write_pairs(xyz, *listing, min(reserve(offsets[-1:]), MAX_PAIRS))
+    pairs = PairList.from_offsets(offsets, keys, None, rel_idx)
+    pairs.stratified_sizes = window_size, quant_size
+    return pairs, refused
+
+
+def _count_pairs(
+    xyz: Tensor, offset: Tensor, sampled: Tensor, window_size: float, shifted: bool
+) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
+    """Each point's two windows, the windows' members, and (N + 2,) int64 words.
+
+    Those are the offsets of the queries' pairs, then a flag for faulty input: one read serves both.
+    """
     ends, rows = int32s("offset", offset, ("B",)), int32s("sampled", sampled, ("S",))
     count = xyz.shape[0]
-
-    # The offsets of the queries' pairs, then a flag for faulty input: one read serves both.
     words = ends.new_zeros(count + 2, dtype=torch.int64)
     cells, listed = ends.new_empty(2 * count, 4), ends.new_zeros(2 * count, dtype=torch.uint8)
     ext.stratified_cells(xyz, ends, rows, window_size, shifted, cells, listed, words[-1:])
@@ -108,18 +158,21 @@ def _list_pairs(
     windows = neighbor_table(cells, rule, cells, build_index(cells)).view(-1)
     members = Segments(torch.where(listed.view(torch.bool), windows, -1), 2 * count)._grouped()[1:]
     ext.count_stratified_pairs(windows, *members, words[1:-1])
-    offsets = words[:-1].cumsum_(0).int()
-    total, fault = words[-2:].tolist()
-    if fault:
-        _refuse(xyz, offset, sampled, window_size)
-    if total > MAX_PAIRS:
-        raise ValueError(
-            f"windows of {window_size} make more than {MAX_PAIRS} pairs of these {count} points;"
-            " use a smaller window_size, or thin the cloud"
-        )
+    words[:-1].cumsum_(0)
+    return windows, members, words
 
-    queries, keys, rel_idx = ends.new_empty(total), ends.new_empty(total), ends.new_empty(total, 3)
-    ext.list_stratified_pairs(
-        windows, *members, offsets, xyz, window_size, quant_size, length, queries, keys, rel_idx
-    )
-    return offsets, queries, own(keys), rel_idx
+
+def _write_pairs(
+    xyz: Tensor,
+    windows: Tensor,
+    members: tuple[Tensor, ...],
+    offsets: Tensor,
+    window_size: float,
+    quant_size: float,
+    room: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries, keys and rel_idx of the first `room` pairs."""
+    results = offsets.new_empty(room), offsets.new_empty(room), offsets.new_empty(room, 3)
+    sizes = window_size, quant_size, table_length(window_size, quant_size)
+    ext.list_stratified_pairs(windows, *members, offsets, xyz, *sizes, *results)
+    return results
