@@ -45,12 +45,20 @@ def _ignoring_repetition(run: Callable[[], Any]) -> Callable[[int], Any]:
     return lambda _: run()
 
 
+def _first_of_voxels(setting: Setting) -> Tensor:
+    """(1, V, 3): the scan as the point models see it, with one point of each 10 cm voxel."""
+    scan = torch.tensor(setting.scans.points["full"][:, :3], device="cuda")
+    cells = torch.nn.functional.pad((scan / 0.1).round().int(), (1, 0))
+    return scan[ops.unique_coords(cells)[1]][None]
+
+
 def gpu_search(setting: Setting) -> Iterator[Row]:
-    for batch, size in SIZES:
-        for name, run in _cases(_clouds(setting, batch, size, "cuda")).items():
+    for xyz in (_first_of_voxels(setting), *(_clouds(setting, *size, "cuda") for size in SIZES)):
+        points = f"{xyz.shape[0]} x {xyz.shape[1]:,}"
+        for name, run in _cases(xyz).items():
             step = _ignoring_repetition(run)
             times = wall_ms({"mmsparse ms": step}, "cuda", setting.repeats)
-            yield {"case": name, "points": f"{batch} x {size:,}", **times, "GPU ms": gpu_ms(step)}
+            yield {"case": name, "points": points, **times, "GPU ms": gpu_ms(step)}
 
 
 def _scipy_knn(xyz: Tensor, threads: int) -> Callable[[], Tensor] | None:

@@ -159,7 +159,7 @@ def test_ragged_clouds(sizes, device):
 
 
 def test_large_cloud(device):
-    """Reaches the upper levels of both indexes, and sampling buckets of several leaves."""
+    """Reaches the upper levels of both indexes."""
     sizes, counts = [50, 70_000], [2, 14]
     xyz, queries = lidar_like(sum(sizes)).float(), lidar_like(sum(counts)).float()
     points, offset, query_offset = xyz.to(device), ends(sizes).to(device), ends(counts).to(device)
@@ -170,12 +170,32 @@ def test_large_cloud(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [20_000, 40_000, 70_000])
-def test_sampling_buckets_of_every_size(size, dtype, device):
-    xyz = lidar_like(size).to(dtype)
-    offset, new_offset = ends([size]).to(device), ends([30]).to(device)
-    got = ops.packed_furthest_point_sample(xyz.to(device), offset, new_offset)
-    assert_same(got, expected_picks(xyz, [size], [30]))
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_samples_keep_their_order_on_a_gpu(kind, dtype, gpu):
+    """It takes many points at once, and out of turn. Some clouds give every point, and more."""
+    offset, new_offset = ends([9000, 0, 700, 20_000]), ends([9100, 2, 300, 5000])
+    xyz = KINDS[kind](int(offset[-1])).to(dtype)
+    xyz[10_000::7] = xyz[-1]
+    got = ops.packed_furthest_point_sample(xyz.to(gpu), offset.to(gpu), new_offset.to(gpu))
+    assert_same(got, ops.packed_furthest_point_sample(xyz, offset, new_offset))
+
+
+def test_sampling_a_grid_whose_distances_all_tie(device):
+    xyz = torch.cartesian_prod(*map(torch.arange, (30.0, 25.0, 4.0)))
+    got = ops.furthest_point_sample(xyz[None].to(device), 900)[0]
+    assert_same(got, reference.furthest_points(xyz, 900))
+
+
+def test_sampling_replays_in_a_cuda_graph(gpu):
+    xyz = torch.randn(2, 5000, 3, device=gpu)
+    ops.furthest_point_sample(xyz, 700)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        picks = ops.furthest_point_sample(xyz, 700)
+    for _ in range(2):
+        xyz.normal_()
+        graph.replay()
+        assert_same(picks, ops.furthest_point_sample(xyz.cpu(), 700))
 
 
 @pytest.mark.parametrize("k", [0, 1, 31, 32, 33, 64, 128, 129, 400, 450])
@@ -231,7 +251,7 @@ def test_gpu_equals_cpu(gpu):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gpu_equals_cpu_on_huge_clouds(gpu, dtype):
-    """These need another level of boxes, and nested sampling buckets."""
+    """These need another level of boxes, and sampling buckets of several leaves."""
     offset, new_offset = ends([1_100_000, 90, 270_000]), ends([150, 10, 140])
     xyz = KINDS["not finite"](int(offset[-1])).to(dtype)
 

@@ -45,10 +45,6 @@ void expect_same_clouds(const Call& call, const Clouds& points, const Clouds& ot
              " clouds, but results are asked for ", other.count);
 }
 
-char* workspace_for(Call& call, [[maybe_unused]] const Points& points) {
-  return MMS_IF_CUDA(call, call.scratch(cuda::search_workspace_bytes(points)), nullptr);
-}
-
 // Completes `job` and runs it.
 void search(Call& call, NeighbourJob job, const Tensor& xyz, const Tensor& offset,
             const Tensor& queries, const Tensor& query_offset, const Tensor& indices,
@@ -74,7 +70,8 @@ void search(Call& call, NeighbourJob job, const Tensor& xyz, const Tensor& offse
   job.indices = indices.as<int>();
   job.measure = bool(distances);
   job.distances = distances.data;
-  char* workspace = workspace_for(call, job.points);
+  char* workspace =
+      MMS_IF_CUDA(call, call.scratch(cuda::search_workspace_bytes(job.points)), nullptr);
   MMS_RUN_SIMD(call, find_neighbours, job, workspace);
 }
 
@@ -116,7 +113,8 @@ void furthest_points(const Tensor& xyz, const Tensor& offset, const Tensor& new_
   expect_same_clouds(call, points.clouds, job.picks);
   if (!job.picks.rows) return;
   call.check(points.clouds.rows > 0, "there are no points to pick from");
-  char* workspace = workspace_for(call, points);
+  char* workspace =
+      MMS_IF_CUDA(call, call.scratch(cuda::sampling_workspace_bytes(points)), nullptr);
   MMS_RUN_SIMD(call, sample_furthest, job, workspace);
 }
 

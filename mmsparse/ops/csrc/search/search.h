@@ -155,7 +155,8 @@ MMS_SIMD_LAUNCHERS(
 
 namespace cuda {
 int64_t search_workspace_bytes(const Points& points);
-}
+int64_t sampling_workspace_bytes(const Points& points);
+}  // namespace cuda
 
 // Clouds are (B, N, 3) with no offsets, or (N, 3) with (B,) end rows.
 void nearest_neighbours(const Tensor& xyz, const Tensor& offset, const Tensor& queries,
