@@ -3,7 +3,9 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <cstring>
+#include <vector>
 
 #include "common/affine.h"
 #include "common/context.h"
@@ -12,6 +14,9 @@ namespace mmsparse {
 
 // Calls body(begin, end) on consecutive pieces of `grain` items. The pieces do not depend on the
 // thread count, so neither do results. `body` must not throw.
+//
+// Each thread starts on a run of pieces of its own, and then helps with the others'. So from one
+// loop to the next, and in torch's loops, it mostly meets the rows that are in its own cache.
 template <class Body>
 void parallel_for(const Context& context, int64_t count, int64_t grain, Body body) {
   const int64_t pieces = ceil_div(count, grain);
@@ -20,8 +25,18 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, Body bod
     for (int64_t i = 0; i < pieces; ++i) piece(i);
     return;
   }
-#pragma omp parallel for schedule(dynamic) num_threads(context.threads)
-  for (int64_t i = 0; i < pieces; ++i) piece(i);
+  struct alignas(64) Run {
+    std::atomic<int64_t> taken{0};
+  };
+  const int threads = context.threads;
+  std::vector<Run> runs(threads);
+#pragma omp parallel num_threads(threads)
+  for (int turn = 0; turn < threads; ++turn) {
+    const int run = (omp_get_thread_num() + turn) % threads;
+    const int64_t first = pieces * run / threads, length = pieces * (run + 1) / threads - first;
+    std::atomic<int64_t>& taken = runs[run].taken;
+    for (int64_t i; taken < length && (i = taken++) < length;) piece(first + i);
+  }
 }
 
 // Which thread of a parallel_for this is, for picking its share of scratch memory.

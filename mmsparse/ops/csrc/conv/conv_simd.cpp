@@ -250,15 +250,17 @@ struct Convolution {
   }
 
   // Each block's first row, and the last one's end. Large blocks reuse the weights better, and
-  // small ones at the end let the threads finish together.
-  std::vector<int> cut_blocks(int64_t threads) const {
+  // small ones at the end of each thread's run let the threads finish together.
+  std::vector<int> cut_blocks(int threads) const {
     const int64_t rows = job.rows.live();
-    const int64_t least = std::clamp<int64_t>(ceil_div(rows * panels, threads), 48, 192);
+    const int64_t length = std::max<int64_t>(ceil_div(rows, threads), 48);
     std::vector<int> starts = {0};
-    for (int64_t row = 0; row < rows; starts.push_back(int(std::min(row, rows)))) {
-      const int64_t share = threads == 1 ? rows : (rows - row) * panels / (3 * threads);
-      row += std::clamp<int64_t>(share, least, kMaxBlockRows);
-    }
+    for (int run = 0; run < threads; ++run)
+      for (int64_t done = 0; done < length && starts.back() < rows;) {
+        const int64_t left = length - done, share = threads == 1 ? left : left * panels / 3;
+        done += std::min(left, std::clamp<int64_t>(share, 192, kMaxBlockRows));
+        starts.push_back(int(std::min(run * length + done, rows)));
+      }
     return starts;
   }
 

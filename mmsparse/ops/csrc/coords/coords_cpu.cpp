@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <climits>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -14,17 +13,6 @@ constexpr int kRowGrain = 512, kSlotGrain = 4096;
 
 void clear(const Context& context, SiteIndex::Entry* entries, int64_t count) {
   fill_bytes(context, entries, 0xff, count * sizeof(SiteIndex::Entry));
-}
-
-// Calls visit(ids, count) with all the ids below `limit` in `index`, some at a time.
-template <class Visit>
-void visit_ids(const Context& context, const SiteIndex& index, int limit, Visit visit) {
-  parallel_for(context, int64_t(index.mask) + 1, kSlotGrain, [&](int64_t begin, int64_t end) {
-    int ids[kSlotGrain], count = 0;
-    for (int64_t slot = begin; slot < end; ++slot)
-      count += in_range(ids[count] = int(index.entries[slot]), limit);
-    visit(ids, count);
-  });
 }
 
 template <class Visit>
@@ -66,7 +54,7 @@ class Candidates {
 template <int W>
 class NeighborSearch {
  public:
-  NeighborSearch(const Context& context, const LookupJob& job)
+  explicit NeighborSearch(const LookupJob& job)
       : job_(job),
         candidates_(job.rule, job.offsets_to_try()),
         bits_(__builtin_ctzll(uint64_t(job.index.mask) + 1) + 1),
@@ -79,8 +67,7 @@ class NeighborSearch {
       std::copy_n(job.rule.offsets + k * job.rule.axes, job.rule.axes, offset.at + 1);
       moves_.push_back(job.rule.divide ? -scaled_hash(offset) : hash(offset));
     }
-    fill_bytes(context, heads_.get(), 0xff, sizeof(int) << bits_);
-    visit_ids(context, job.index, job.site_count, [&](int* ids, int count) { link(ids, count); });
+    link_sites();
   }
 
   void look_up(int begin, int end) const {
@@ -124,18 +111,16 @@ class NeighborSearch {
     return sum;
   }
 
-  void link(const int* ids, int count) {
-    constexpr int kAhead = 8;
-    int* heads[kSlotGrain];
-    for (int i = 0; i < count; ++i)
-      heads[i] = &heads_[hash(job_.sites.load<W>(ids[i])) >> (64 - bits_)];
-    for (int i = 0; i < count; ++i) {
-      if (i + kAhead < count) {
-        __builtin_prefetch(heads[i + kAhead]);
-        __builtin_prefetch(&next_[ids[i + kAhead]]);
-      }
-      next_[ids[i]] = __atomic_exchange_n(heads[i], ids[i], __ATOMIC_RELAXED);
-    }
+  // On one thread: several would lose more by taking cache lines from each other than they gain.
+  void link_sites() {
+    const SiteIndex index = job_.index;
+    const Coords sites = job_.sites;
+    int last = -1;  // spare rows may follow, which are not in the index
+    for (int64_t slot = 0; slot <= index.mask; ++slot)
+      last = std::max(last, int(index.entries[slot]));
+    std::fill_n(heads_.get(), int64_t(1) << bits_, -1);
+    for (int id = std::min(last, job_.site_count - 1); id >= 0; --id)
+      next_[id] = std::exchange(heads_[hash(sites.load<W>(id)) >> (64 - bits_)], id);
   }
 
   // All go down their chains together, picked by masks: a branch on each would be hard to guess.
@@ -146,8 +131,7 @@ class NeighborSearch {
     const Coords coarse = divide ? job.sites : job.queries, fine = divide ? job.queries : job.sites;
     uint64_t open = 0;
     for (int i = count; i--;) open = 2 * open + (leads[i].id >= 0);
-    // An index that lists a site twice would make a chain without end.
-    for (int depth = 0; open && depth < job.site_count; ++depth) {
+    while (open) {
       uint64_t matches = 0;
       for_each_bit(open, [&](int i) {
         const auto [row, k, id] = leads[i];
@@ -191,14 +175,15 @@ void build_index(const Context& context, const IndexJob& job) {
 void neighbor_table(const Context& context, const LookupJob& job) {
   fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
   dispatch_columns(job.queries.columns, [&](auto width) {
-    const NeighborSearch<width()> search(context, job);
+    const NeighborSearch<width()> search(job);
     parallel_for(context, job.rows.live(), kRowGrain,
                  [&](int begin, int end) { search.look_up(begin, end); });
   });
 }
 
 void rank_sites(const Context& context, const SitesJob& job, void*) {
-  clear(context, job.index.entries, int64_t(job.index.mask) + 1);
+  const int64_t entries = int64_t(job.index.mask) + 1;
+  clear(context, job.index.entries, entries);
   const Candidates candidates(job.rule, job.rule.volume);
   dispatch_columns(job.coords.columns, [&](auto width) {
     parallel_for(context, job.rows.live(), kRowGrain, [&](int begin, int end) {
@@ -209,9 +194,12 @@ void rank_sites(const Context& context, const SitesJob& job, void*) {
     });
   });
   std::fill(job.owners, job.owners + job.words, 0);
-  visit_ids(context, job.index, INT_MAX, [&](const int* ids, int count) {
+  parallel_for(context, entries, kSlotGrain, [&](int64_t begin, int64_t end) {
+    int found[kSlotGrain], count = 0;
+    for (int64_t slot = begin; slot < end; ++slot)
+      count += (found[count] = int(job.index.entries[slot])) >= 0;
     for (int i = 0; i < count; ++i)
-      __atomic_fetch_or(job.owners + ids[i] / 32, 1u << ids[i] % 32, __ATOMIC_RELAXED);
+      __atomic_fetch_or(job.owners + found[i] / 32, 1u << found[i] % 32, __ATOMIC_RELAXED);
   });
   job.pass_on_fault();
   job.ranks[0] = 0;
