@@ -32,7 +32,6 @@ def drive(project, options, arguments):
     needed += ["MMSPARSE_PROJECTS"] * (project == "mmdet3d" or "--no-training" in arguments)
     script = Path(__file__).with_name("projects") / f"drive_{project}.py"
     command = ["-m", "mmsparse", "run", "--list", *options, script, *arguments]
-    # spconv's CPU build gives wrong sums on several threads.
     return run_python(*command, paths=[ROOT, *folders(*needed)], OMP_NUM_THREADS="1")
 
 
