@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import tee
 from typing import Any, overload
 
@@ -27,6 +27,7 @@ from mmsparse.utils.files import StrPath
 Points = StrPath | PointCloud | np.ndarray | torch.Tensor
 
 MUCH_OUTSIDE, NEARLY_ALL_OUTSIDE = 0.5, 0.9  # shares of the points: to warn of, and to refuse
+_TELLING = 10_000  # at least half as many points of a large cloud tell its fields' units
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Prediction:
         boxes: (G, 7) float64 in the cloud's coordinates, best first; None in segmentation.
         scores: (G,), from 0 to 1; None in segmentation.
         velocities: (G, 2) along x and y, from a detector that has them.
-        values: The point labels as the training data had them; None in detection.
+        class_values: What the training data had for each class, and -1; None in detection.
         outside: The share of the points that a detector did not see, as they lie beside, above or
             below its range. No object is found there.
     """
@@ -50,8 +51,13 @@ class Prediction:
     boxes: np.ndarray | None = None
     scores: np.ndarray | None = None
     velocities: np.ndarray | None = None
-    values: np.ndarray | None = None
+    class_values: np.ndarray | None = None
     outside: float = 0.0
+
+    @cached_property
+    def values(self) -> np.ndarray | None:
+        """The point labels as the training data had them; None in detection."""
+        return None if self.class_values is None else self.class_values.take(self.labels)
 
 
 class Predictor:
@@ -184,7 +190,9 @@ class Predictor:
         if check and self._spread:
             fields = {
                 place: (name, scaled(values, self._divisors[3 + place]))
-                for place, (name, values) in encoding.magnitudes(table[:, 3:]).items()
+                for place, (name, values) in encoding.magnitudes(
+                    table[:: len(table) // _TELLING + 1, 3:]
+                ).items()
             }
             self._spread.check(xyz, fields, cloud.name)
         share = 0.0
@@ -220,7 +228,7 @@ class Predictor:
         if cloud.kept is not None:
             found, labels = labels, np.full(len(cloud.kept), -1)
             labels[cloud.kept] = found
-        return Prediction(self.classes, labels, values=self._values.take(labels))
+        return Prediction(self.classes, labels, class_values=self._values)
 
     def _detect_everywhere(
         self, xyz: np.ndarray, run: Pass, name: str, check: bool

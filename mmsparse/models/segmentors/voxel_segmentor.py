@@ -235,7 +235,7 @@ class VoxelSegmentor(Model):
 
         cells = self.cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
         sites, first, inverse = distinct_sites(torch.cat([sample[:, None], cells], 1), grids)
-        features = points.gather(0, first[:, None].expand(-1, points.shape[1]))  # quickest
+        features = ops.gather_rows(points, first[:, None])[:, 0]  # torch is slow on short rows
         if self.centred:
             features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
         labels = _best_classes(self(SparseTensor(features, sites)))
