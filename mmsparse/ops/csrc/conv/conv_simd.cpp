@@ -19,10 +19,14 @@ constexpr int kMaxBlockRows = 1024;  // a panel of their sums stays in the L2 ca
 constexpr int kSlabDepth = 64;       // input channels, each with a bit in a mask
 constexpr int kSlabVectors = 8;      // of output channels
 constexpr int kMaxSlabVectors = 12;  // the last panel takes in a narrow remainder
-constexpr int kTileRows = 6;
-constexpr int kListedOffsets = 32;  // at a time
-constexpr int kSparePairs = 2 * kTileRows;
+constexpr int kListedOffsets = 32;   // at a time
+constexpr int kSparePairs = 12;
 constexpr int kListPitch = kMaxBlockRows + 2 * kSparePairs;  // no power of two, which would alias
+
+// SSE pays a shuffle for each feature, and so does better with wide tiles of few rows.
+constexpr bool kSse = kVectorBytes == 16 && kVectorRegisters == 16;
+constexpr int kTileVectors = kSse ? 4 : kMaxPanelVectors;
+constexpr int tile_rows(int vectors) { return kSse && vectors > 2 ? 2 : 6; }
 
 // Skipping zeros pays from this width and depth on, and up to this share of other values.
 constexpr int kLeastSkipVectors = 5, kLeastSkipInputs = 32;
@@ -127,28 +131,29 @@ struct Convolution {
   // pairs' features and the next slab, a few lines with each tile.
   template <int V>
   MMS_CPU_OUTLINED void multiply_all(const Slab<T> slab, int begin, int end) const {
-    constexpr int kStep = V * S::kLanes, kLine = 64 / sizeof(T);
+    constexpr int R = tile_rows(V), kStep = V * S::kLanes, kLine = 64 / sizeof(T);
+    static_assert(2 * R <= kSparePairs);
     const int64_t width = slab.width, inputs = this->inputs;
     const int tiles = (end - begin) / kStep;
     const T* columns = features + slab.first_input;
     Prefetcher next_slab(slab.weights + slab.depth * width, slab.depth * width);
-    for (const Pair* pairs = slab.pairs; pairs < slab.end; pairs += kTileRows) {
-      const T* from[kTileRows];
+    for (const Pair* pairs = slab.pairs; pairs < slab.end; pairs += R) {
+      const T* from[R];
       MMS_UNROLL
-      for (int r = 0; r < kTileRows; ++r) from[r] = in_register(columns + pairs[r].source * inputs);
+      for (int r = 0; r < R; ++r) from[r] = in_register(columns + pairs[r].source * inputs);
       for (int tile = 0; tile < tiles; ++tile) {
         const int column = begin + tile * kStep;
         const auto out = [&](int r) { return slab.sums + pairs[r].row * width + column; };
         for (int i = tile * kLine; i < slab.depth; i += tiles * kLine) {
           MMS_UNROLL
-          for (int r = 0; r < kTileRows; ++r)
-            __builtin_prefetch(columns + pairs[kTileRows + r].source * inputs + i);
+          for (int r = 0; r < R; ++r)
+            __builtin_prefetch(columns + pairs[R + r].source * inputs + i);
         }
         next_slab.advance();
         MMS_UNROLL
-        for (int r = 0; r < kTileRows; ++r) prefetch_row(out(r), kStep);
-        multiply_tile<kTileRows, V>([&](int r, int64_t i) { return from[r][i]; },
-                                    slab.weights + column, width, slab.depth, out);
+        for (int r = 0; r < R; ++r) prefetch_row(out(r), kStep);
+        multiply_tile<R, V>([&](int r, int64_t i) { return from[r][i]; }, slab.weights + column,
+                            width, slab.depth, out);
       }
     }
   }
@@ -187,10 +192,10 @@ struct Convolution {
     if (skip_zeros)
       return with_constant<kMaxSlabVectors, kLeastSkipVectors>(
           vectors, [&](auto v) { multiply_nonzero<v()>(slab); });
-    const int rest = vectors % kMaxPanelVectors, whole = slab.width - rest * S::kLanes;
-    if (whole) multiply_all<kMaxPanelVectors>(slab, 0, whole);
-    with_constant<kMaxPanelVectors - 1>(
-        rest, [&](auto v) { multiply_all<v()>(slab, whole, slab.width); });
+    const int rest = vectors % kTileVectors, whole = slab.width - rest * S::kLanes;
+    if (whole) multiply_all<kTileVectors>(slab, 0, whole);
+    with_constant<kTileVectors - 1>(rest,
+                                    [&](auto v) { multiply_all<v()>(slab, whole, slab.width); });
   }
 
   // Lists the pairs of `offsets` offsets, from the `first` on. After each list's end come pairs
