@@ -205,7 +205,7 @@ def test_windows_that_cannot_be_listed_never_give_labels(device):
 
 def test_a_grid_beyond_the_curves_is_refused():
     model, _ = build("point_transformer_v3")
-    with pytest.raises(ValueError, match="up to 65536 voxels"):
+    with pytest.raises(ValueError, match="the limit is 65536"):
         logits(model.eval(), {"points": np.array([[0, 0, 0, 0], [5e4, 0, 0, 0]])})
 
 
