@@ -5,6 +5,7 @@ from sparse_cases import random_sites
 
 from mmsparse import ops
 from mmsparse.ops.attention import steps as attention_steps
+from mmsparse.ops.sparse.coords import sort_sites
 from mmsparse.sparse import KernelSpec
 
 CASES = {}
@@ -104,6 +105,7 @@ case(
 case(ops.to_dense, lambda m: (m.learnt(41, 4), m.coords(), SHAPE, 2))
 case(ops.to_bev, lambda m: (m.learnt(41, 4), m.coords(), SHAPE, 2))
 case(ops.unique_coords, lambda m: (m.index(3, 23, 4),))
+case(sort_sites, lambda m: (m.coords(), (2, *SHAPE), m.ints(30)))
 case(ops.union, lambda m: ([m.coords(), m.coords(17)],))
 case(ops.union_sum, lambda m: ([m.learnt(7, 4), m.learnt(5, 4)], [m.index(9, 7), m.index(9, 5)], 9))
 case(ops.select_rows, lambda m: (m.learnt(7, 4), m.index(7, 11)))

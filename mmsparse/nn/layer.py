@@ -22,10 +22,14 @@ class KernelLayer(SparseModule):
         super().__init__()
         self.spec, self.inverse, self.indice_key = spec, inverse, indice_key
 
+    def map_from(self, sites: CoordSet) -> tuple[KernelMap, CoordSet]:
+        """Returns this layer's map from `sites`, which keep it, and its output sites."""
+        return sites.kernel_map(self.spec)
+
     def _route(self, sites: CoordSet, step: Step | None) -> Route:
         if self.inverse:
             return self._route_back(sites, step)
-        kernel_map, outputs = sites.kernel_map(self.spec)
+        kernel_map, outputs = self.map_from(sites)
         if outputs is not sites:
             step = Step(sites, kernel_map, self.spec, self.indice_key, step)
         return kernel_map, outputs, step
@@ -136,7 +140,7 @@ def prefetch_maps(module: nn.Module, sites: CoordSet) -> None:
         if isinstance(current, KernelLayer):
             if current.inverse:
                 return
-            sites = sites.kernel_map(current.spec)[1]
+            sites = current.map_from(sites)[1]
         elif current is not None:
             pending.extend(reversed(current._modules.values()))
 

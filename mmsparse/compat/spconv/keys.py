@@ -13,6 +13,7 @@ from ...sparse.coord_set import require_same_sites
 from ...sparse.kernel_spec import PerAxis, per_axis
 from .core import LENT_VERSION, IndiceData, SparseConvTensor, was_edited
 from .modules import SparseModule
+from .order import sorted_kernel_map
 from .repeats import repeats_of
 
 _VOXEL_COUNT = "max_num_voxels_during_training"
@@ -47,12 +48,6 @@ def _is_rebuilt(sites: CoordSet, original: CoordSet) -> bool:
     )
 
 
-def _kernel_map(sites: CoordSet, spec: KernelSpec) -> tuple[KernelMap, CoordSet]:
-    if spec not in sites.maps and (repeats := repeats_of(sites)) is not None:
-        return repeats.kernel_map(sites, spec)
-    return sites.kernel_map(spec)
-
-
 class KeyedLayer(KernelLayer, SparseModule):
     """Finds maps by geometry, as every layer does, so a stale key cannot give a wrong map.
 
@@ -81,6 +76,11 @@ class KeyedLayer(KernelLayer, SparseModule):
             state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    def map_from(self, sites: CoordSet) -> tuple[KernelMap, CoordSet]:
+        if self.spec not in sites.maps and (repeats := repeats_of(sites)) is not None:
+            return repeats.kernel_map(sites, self.spec)
+        return sorted_kernel_map(sites, self.spec)
+
     def enter(self, x: SparseTensor, sites: Any = None) -> tuple[KernelMap, SparseTensor]:
         if not isinstance(x, SparseConvTensor):
             raise TypeError(
@@ -104,10 +104,10 @@ class KeyedLayer(KernelLayer, SparseModule):
                     f"indice_key {key!r} belongs to a tensor of {len(stored.inputs)} rows, not"
                     f" {len(sites)}; layers on other sites need another key"
                 )
-        kernel_map, out.sites = _kernel_map(sites, spec)
+        kernel_map, out.sites = self.map_from(sites)
         if was_edited(out.sites):  # by whoever had this layer's output before
             del sites.maps[spec]
-            kernel_map, out.sites = _kernel_map(sites, spec)
+            kernel_map, out.sites = self.map_from(sites)
         if key is not None:
             out.indice_dict = {**x.indice_dict, key: IndiceData(sites, out.sites, kernel_map, spec)}
         if self._counts_voxels:

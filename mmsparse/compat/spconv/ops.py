@@ -20,6 +20,7 @@ from ...sparse import CoordSet
 from ...sparse.kernel_spec import PerAxis
 from .core import ConvAlgo
 from .keys import kernel_spec
+from .order import sorted_kernel_map
 from .pairs import Route, find_offset_axis, find_route, pair_tensors
 
 __all__ = [
@@ -70,7 +71,8 @@ def _map_sites(
     use_hash: bool = False,
 ) -> tuple[KernelMap, CoordSet]:
     geometry = ksize, stride, padding, dilation, out_padding
-    return sites.kernel_map(kernel_spec(sites.coords.shape[1] - 1, *geometry, subm, transpose))
+    spec = kernel_spec(sites.coords.shape[1] - 1, *geometry, subm, transpose)
+    return sorted_kernel_map(sites, spec)
 
 
 def get_indice_pairs(

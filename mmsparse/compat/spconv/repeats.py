@@ -12,6 +12,7 @@ from ...ops.sparse.conv import sparse_conv
 from ...ops.sparse.coords import unique_coords
 from ...ops.sparse.kernel_map import KernelMap
 from ...sparse import CoordSet, KernelSpec
+from .order import sorted_outputs
 
 REPEATS = "_repeats"  # an attribute of such a set of sites
 
@@ -38,7 +39,7 @@ class Repeats:
         """As that of the `sites`, but the later rows have no neighbour."""
         if spec.kind == "submanifold":
             return self._apart.kernel_map(spec)[0], sites
-        outputs = self.distinct.reach(spec)
+        outputs = sorted_outputs(self.distinct, spec)
         return self._apart.map_onto(outputs, spec), outputs
 
     def convolve(

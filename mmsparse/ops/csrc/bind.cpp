@@ -22,6 +22,7 @@
 #include "rows/linear.h"
 #include "search/search.h"
 #include "segment/segment.h"
+#include "site_order/site_order.h"
 #include "spline/spline.h"
 #include "voxels/voxels.h"
 #include "window/window.h"
@@ -193,6 +194,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_rois(module);
   bind_search(module);
   bind_segment(module);
+  bind_site_order(module);
   bind_spline(module);
   bind_stratified(module);
   bind_voxels(module);

@@ -32,6 +32,11 @@ def output_sites(coords: Tensor, rule: Rule, bounds: Sequence[int] = ()) -> Tens
     return unique_coords(sites[exists].int())[0]
 
 
+def sort_sites(coords: Tensor) -> Tensor:
+    sites, repeats = coords.unique(dim=0, return_counts=True)
+    return sites.repeat_interleave(repeats, 0)
+
+
 def neighbor_table(queries: Tensor, rule: Rule, sites: Tensor) -> Tensor:
     wanted, exists = _reached(queries, rule)
     matches = (wanted[:, :, None] == sites).all(3) & exists[:, :, None]

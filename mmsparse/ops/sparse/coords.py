@@ -174,6 +174,14 @@ def reach_sites(
     return ranking.sites(int(ranking.total))
 
 
+@operator(lambda coords, **_: coords.new_empty(coords.shape))
+def sort_sites(coords: Tensor, bounds: Sequence[int], count: Tensor | None = None) -> Tensor:
+    """Sites within `bounds`, by sample and then along each axis. Spare rows stay last. No sync."""
+    out = coords.new_empty(coords.shape)
+    ext.sort_sites(coords.contiguous(), count, bounds, out)
+    return out
+
+
 def _unique_shapes(coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     unique = _some_sites(coords)
     first, inverse = (x.new_empty(x.shape[0], dtype=torch.int64) for x in (unique, coords))
