@@ -82,6 +82,7 @@ nav:
       - row_ops.md
       - spline.md
       - migrating.md
+      - projects.md
       - performance.md
   - Reference:
       - reference/mmsparse.md
