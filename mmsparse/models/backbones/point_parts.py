@@ -1,7 +1,7 @@
 """What the point backbones share."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -95,11 +95,10 @@ class TransformerBlock(nn.Module):
         x, normed = _add_norm(x, branch, self.norm, branch_norm, 0.0, count)
         branch = self.attention(normed, neighborhoods)
         if _is_plain_mlp(self.mlp):
-            norm, first, _, second = self.mlp
-            x, normed = _add_norm(x, branch, norm, None, rate, count)
-            branch = ops.gelu_mlp(
-                normed, first.weight, first.bias, second.weight, second.bias, count
-            )
+            x, normed = _add_norm(x, branch, self.mlp[0], None, rate, count)
+            first, second = cast(nn.Linear, self.mlp[1]), cast(nn.Linear, self.mlp[3])
+            layers = first.weight, first.bias, second.weight, second.bias
+            branch = ops.gelu_mlp(normed, *layers, count)
         else:
             x, _ = ops.add_layer_norm(x, branch, drop_rate=rate, count=count)
             branch = self.mlp(x)
