@@ -36,6 +36,7 @@ from .scans import Scans
 from .setting import Setting
 
 GPU_SUITES: dict[str, Any] = {
+    **predict.GPU_SUITES,  # before any profiling
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,
     "gpu-layers": layers.gpu_layers,
@@ -45,7 +46,6 @@ GPU_SUITES: dict[str, Any] = {
     "faces": faces.faces,
     "scaling": networks.scaling,
     "training-loop": jobs.training,
-    **predict.GPU_SUITES,
     **projects.GPU_SUITES,
     **attention.GPU_SUITES,
     **grouping.GPU_SUITES,

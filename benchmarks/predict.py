@@ -26,7 +26,7 @@ from mmsparse.models import Batch
 
 from .jobs import CONFIGS
 from .setting import Setting
-from .timing import Row, kernel_spans, wall_ms
+from .timing import Row, gpu_ms, wall_ms
 
 MODELS = {  # the config, and the scan
     "PointPillars": ("pointpillars/pointpillars_kitti.py", "front"),
@@ -75,33 +75,38 @@ def save_seeded(config: Path, scan: np.ndarray, path: Path) -> list[np.ndarray]:
     return clouds
 
 
-def _row(path: Path, clouds: list[np.ndarray], repeats: int) -> Row:
-    model = load_model(path)
+def _wall_times(model: Predictor, clouds: list[np.ndarray], repeats: int) -> Row:
     eager = Predictor(model.module, model.encoding, cuda_graph=False)
-    for cloud in (*clouds, clouds):
+    for cloud in clouds:
         model.predict(cloud)
-    steps = {
-        "ms": lambda i: model.predict(clouds[i % CLOUDS]),
-        "eager float32 ms": lambda i: eager.predict(clouds[i % CLOUDS]),
+    row = wall_ms({"ms": lambda i: model.predict(clouds[i % CLOUDS])}, "cuda", repeats)
+    row |= wall_ms({"eager float32 ms": lambda i: eager.predict(clouds[i % CLOUDS])}, "cuda", 8)
+    return row | {
+        "ms each in a list": wall_ms({"": lambda _: model.predict(clouds)}, "cuda", 4)[""] / CLOUDS
     }
-    spans = kernel_spans(steps["ms"], 4)
-    in_a_list = wall_ms({"": lambda _: model.predict(clouds)}, "cuda", 4)[""] / CLOUDS
-    return {
-        "points": len(clouds[0]),
-        "type": str(model.dtype).removeprefix("torch."),
-        **wall_ms(steps, "cuda", repeats),
-        "GPU ms": sum(end - start for _, start, end in spans) / 4,
-        "ms each in a list": in_a_list,
-    }
+
+
+def _gpu_ms(model: Predictor, clouds: list[np.ndarray]) -> float:
+    return gpu_ms(lambda i: model.predict(clouds[i]), 4)
 
 
 def latency(setting: Setting) -> Iterator[Row]:
     """With default settings, and point counts that change from call to call."""
+    timed = []
     with tempfile.TemporaryDirectory() as folder:
         for name, (config, view) in MODELS.items():
             path = Path(folder, "model.pth")
             clouds = save_seeded(CONFIGS / config, setting.scans.points[view], path)
-            yield {"case": name, **_row(path, clouds, setting.repeats)}
+            model = load_model(path)
+            row = {
+                "case": name,
+                "points": len(clouds[0]),
+                "type": str(model.dtype).removeprefix("torch."),
+            }
+            timed.append((row | _wall_times(model, clouds, setting.repeats), model, clouds))
+    # Last, since graphs launch slowly once the profiler has run in a process.
+    for row, model, clouds in timed:
+        yield row | {"GPU ms": _gpu_ms(model, clouds)}
 
 
 def _first_call_s(path: Path, cloud: np.ndarray) -> float:

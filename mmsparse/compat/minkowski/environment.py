@@ -2,6 +2,7 @@
 
 import torch
 
+from ... import __version__
 from ...ops.ext_loader import ext
 from .enums import GPUMemoryAllocatorType
 
@@ -33,7 +34,7 @@ set_memory_manager_backend = set_gpu_allocator
 
 
 def print_diagnostics() -> None:
-    """Prints what `mmsparse doctor` does."""
-    from ...cli import doctor
-
-    doctor.main([])
+    """Prints the versions. `mmsparse doctor` says more."""
+    print(
+        f"mmsparse {__version__} as MinkowskiEngine, torch {torch.__version__}, CUDA {cuda_version()}"
+    )
