@@ -45,7 +45,7 @@ TILE_POINTS = 10_000_000
 def varied(scan: np.ndarray, width: int) -> list[np.ndarray]:
     """(N, width) copies of a scan, each turned a little and short of up to 5% of its points."""
     rng, clouds = np.random.default_rng(0), []
-    for angle, lost in zip(*rng.uniform([[-0.3], [0]], [[0.3], [0.05]], (2, CLOUDS)), strict=True):
+    for angle, lost in rng.uniform([-0.3, 0.0], [0.3, 0.05], (CLOUDS, 2)):
         points = np.pad(scan[rng.random(len(scan)) >= lost, :4], ((0, 0), (0, width - 4)))
         turned = (points[:, 0] + 1j * points[:, 1]) * np.exp(1j * angle)
         points[:, 0], points[:, 1] = turned.real, turned.imag

@@ -49,7 +49,9 @@ class Passes:
         divisors: Sequence[float] | None = None,
     ) -> None:
         self.model, self.dtype, self.cuda_graph = model, dtype, cuda_graph
-        self._divisors = {} if divisors is None else {"cpu": torch.tensor(divisors).float()}
+        self._divisors: dict[Any, Tensor] = {}  # on each device
+        if divisors is not None:
+            self._divisors["cpu"] = torch.tensor(divisors, dtype=torch.float32, device="cpu")
         self._graphed = GraphedCall(model, {"points": np.nan, "samples_after": 0})
         self._lock = threading.Lock()  # threads share a graph's buffers
         self._weight = next(model.parameters(), torch.empty(0))
@@ -120,11 +122,11 @@ class Passes:
         """None leaves the samples to eager passes, which also name any fault of theirs."""
         clouds = [sample["points"] for sample in samples]
         sizes = [len(cloud) for cloud in clouds]
-        points = np.require(clouds[0] if len(clouds) == 1 else np.concatenate(clouds), "f4", "CAW")
+        points = _as_tensor(clouds[0] if len(clouds) == 1 else np.concatenate(clouds))
         # Few batch sizes need few graphs, and one large cloud must not slow the small ones down.
         batch_size = 1 << (len(clouds) - 1).bit_length()
         inputs = {
-            "points": torch.from_numpy(points),
+            "points": points,
             "batch_size": batch_size,
             "size_class": (len(points) >> 16).bit_length() // 2,
         }
@@ -160,10 +162,8 @@ class Passes:
         kept = None
         if self._divisors:
             kept = finite_rows(sample["points"])
-            points = np.require(
-                sample["points"] if kept is None else sample["points"][kept], "f4", "CAW"
-            )
-            encoded = _encoded(torch.from_numpy(points), self._divisors["cpu"])
+            points = _as_tensor(sample["points"] if kept is None else sample["points"][kept])
+            encoded = _encoded(points, self._divisors["cpu"])
             sample = {**sample, "points": encoded.numpy()}
         batch = Batch.pack([sample])
         for dtype in dict.fromkeys([self.dtype, torch.float32]):
@@ -190,6 +190,10 @@ def device_of(model: torch.nn.Module) -> torch.device:
 def _computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     narrow = dtype is not torch.float32 and device.type == "cuda"
     return torch.autocast(device.type, dtype if narrow else None, narrow, cache_enabled=False)
+
+
+def _as_tensor(points: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(points, np.float32, ["C", "A", "W"]))
 
 
 def _encoded(points: Tensor, divisors: Tensor) -> Tensor:

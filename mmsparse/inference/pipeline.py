@@ -13,7 +13,7 @@ from mmsparse.io import PointCloud
 
 T = TypeVar("T")
 Read = Callable[[Path], PointCloud]
-Predict = Callable[[list[PointCloud], list[str]], list[Prediction]]
+Predict = Callable[[list[PointCloud], list[str]], Any]  # gives a list of predictions
 Write = Callable[[Path, PointCloud, Prediction], str]
 
 FAULTS = (FloatingPointError, OSError, ValueError)  # of one cloud, which leave the others alone
@@ -92,7 +92,8 @@ def _predicted(
     """A group with a fault in it is taken apart."""
     clouds, names = [cloud for _, cloud in group], [str(path) for path, _ in group]
     unread = (cloud for cloud in clouds if isinstance(cloud, Exception))
-    found = next(unread, None) or _attempt(predict, clouds, names)
+    found: Any = next(unread, None)
+    found = found or _attempt(predict, clouds, names)
     if not isinstance(found, Exception):
         return [(*pair, one) for pair, one in zip(group, found, strict=True)]
     if len(group) == 1:

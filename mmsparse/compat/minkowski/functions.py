@@ -30,5 +30,6 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        grads = iter(torch.autograd.grad(*ctx.graph, grad, retain_graph=True, allow_unused=True))
+        out, leaves = ctx.graph
+        grads = iter(torch.autograd.grad(out, leaves, grad, retain_graph=True, allow_unused=True))
         return tuple(next(grads) if used else None for used in ctx.tracked)

@@ -16,7 +16,7 @@ def get_indice_pairs_3d_forward(
     indices: Tensor, batch_size: int, out_shape: Sequence[int], shape: Sequence[int], *kernel: Any
 ) -> list[Tensor]:
     *geometry, subm, transposed = kernel
-    kind = {"subm": bool(subm), "transpose": bool(transposed)}
+    kind: Any = {"subm": bool(subm), "transpose": bool(transposed)}
     return list(pair_ops.get_indice_pairs(indices, int(batch_size), shape, *geometry, **kind))
 
 
