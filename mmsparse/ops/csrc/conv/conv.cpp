@@ -1,6 +1,7 @@
 #include "conv/conv.h"
 
 #include "common/call.h"
+#include "common/heap.h"
 
 namespace mmsparse {
 namespace {
@@ -65,6 +66,7 @@ void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& t
   job.residual = residual.data;
   job.relu = relu;
   if (!job.table.rows) return;
+  if (!call.on_cuda()) keep_freed_memory();
   call.to_fill(out);
   char* scratch = MMS_WORKSPACE(call, conv_workspace_bytes, job);
   MMS_RUN_SIMD(call, conv, job, scratch);
