@@ -1,6 +1,7 @@
 """Reading a checkpoint that pickles other libraries' objects, without running any of their code."""
 
 import pickletools
+import re
 import zipfile
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections import OrderedDict
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from mmsparse.checkpoints.files import check_sums
+from mmsparse.checkpoints.files import FORMAT, check_sums
+from mmsparse.utils.files import StrPath
 
 MAX_FOREIGN_NAMES = 1000  # real files have a dozen
 _LEGACY_HEADERS = 3  # pickles that come before the contents, in a file that is not a zip
@@ -51,6 +53,19 @@ def pickled_texts(path: Path) -> Iterator[tuple[str, str]]:
             for opcode, argument, _ in pickletools.genops(stream):
                 if isinstance(argument, str):
                     yield opcode.name, argument
+
+
+def has_foreign_key(path: StrPath, key: re.Pattern[str]) -> bool:
+    """Whether the file has a text that starts as `key` does, and is not a checkpoint of ours."""
+    try:
+        for _, text in pickled_texts(Path(path).expanduser()):
+            if text == FORMAT:  # ours open with it
+                return False
+            if key.match(text):
+                return True
+    except Exception:  # whoever goes on to load the file says what is wrong with it
+        pass
+    return False
 
 
 def load_foreign_checkpoint(path: Path) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from mmsparse.checkpoints.files import FORMAT
-from mmsparse.checkpoints.foreign import load_foreign_checkpoint, pickled_texts
+from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
 from mmsparse.checkpoints.mmdet3d_meta import check_geometry, check_version, entry
 from mmsparse.compat.layouts import convert_weight, recorded_layout, weight_shape
 from mmsparse.models import AnchorHead, CenterHead, LinearHead, Model
@@ -44,15 +44,7 @@ _SEMANTICKITTI_NAMES = {"bus": "other-vehicle", "trunck": "trunk", "terrian": "t
 
 def is_mmdet3d_checkpoint(path: StrPath) -> bool:
     """Whether the file names its weights as mmdetection3d does, and is not a checkpoint of ours."""
-    try:
-        for _, text in pickled_texts(Path(path).expanduser()):
-            if text == FORMAT:  # ours open with it
-                return False
-            if _BACKBONE_KEY.match(text):
-                return True
-    except Exception:  # whoever goes on to load the file says what is wrong with it
-        pass
-    return False
+    return has_foreign_key(path, _BACKBONE_KEY)
 
 
 def load_mmdet3d_weights(model: Model, path: StrPath) -> None:

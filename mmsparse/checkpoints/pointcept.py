@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmsparse.checkpoints import pointcept_config
-from mmsparse.checkpoints.files import FORMAT
-from mmsparse.checkpoints.foreign import load_foreign_checkpoint, pickled_texts
+from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
 from mmsparse.checkpoints.mmdet3d import some_keys
 from mmsparse.checkpoints.mmdet3d_meta import entry
 from mmsparse.config.run_config import RunConfig, load_config
@@ -61,15 +60,7 @@ _REFUSED_WITHOUT = {
 
 def is_pointcept_checkpoint(path: StrPath) -> bool:
     """Whether the file names its weights as Pointcept's transformers do, and is not one of ours."""
-    try:
-        for _, text in pickled_texts(Path(path).expanduser()):
-            if text == FORMAT:  # ours open with it
-                return False
-            if _THEIR_KEY.match(text):
-                return True
-    except Exception:  # whoever goes on to load the file says what is wrong with it
-        pass
-    return False
+    return has_foreign_key(path, _THEIR_KEY)
 
 
 def config_for_pointcept(config: RunConfig, path: StrPath) -> RunConfig:
