@@ -68,6 +68,7 @@ nav:
       - zoo.md
       - segmentors.md
       - point_models.md
+      - point_transformer_v3.md
       - extending.md
       - deployment.md
   - Layers and ops:

@@ -1,4 +1,4 @@
-"""The training loop of each point model's SemanticKITTI config."""
+"""The training loop of the SemanticKITTI config of each model on points."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,7 +12,7 @@ from .jobs import CONFIGS, data_overrides, step_ms
 from .setting import Setting
 from .timing import Row
 
-MODELS = ("paconv", "point_transformer", "stratified_transformer", "point_transformer_v3")
+MODELS = ("paconv", "point_transformer", "stratified_transformer")
 WARM_UP_STEPS = 6
 
 

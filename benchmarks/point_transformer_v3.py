@@ -43,12 +43,12 @@ def _ours(setting: Setting, graphed: bool = True, losses: bool = False) -> Step:
         model.zero_grad()
         with torch.autocast("cuda", torch.float16):
             if losses:
-                loss = sum(model.loss(inputs).values())
+                loss = torch.stack(list(model.loss(inputs).values())).sum()
             else:
                 loss = model.backbone(inputs.voxels, inputs.geometry).features.mean()
         loss.backward()
 
-    replay = GraphedStep(model.padding, model)
+    replay: GraphedStep[None] = GraphedStep(model.padding, model)
 
     def step(repetition: int) -> None:
         inputs = batches[repetition % BATCHES]

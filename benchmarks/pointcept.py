@@ -86,5 +86,5 @@ def _packed_attention(
             scale=softmax_scale,
         )[0]  # fmt: skip
     runs = (qkv[start:end].float().permute(1, 2, 0, 3) for start, end in pairwise(starts.tolist()))
-    results = [F.scaled_dot_product_attention(*run.unbind(), scale=softmax_scale) for run in runs]
+    results = [F.scaled_dot_product_attention(q, k, v, scale=softmax_scale) for q, k, v in runs]
     return torch.cat(results, 1).transpose(0, 1).to(qkv.dtype)
