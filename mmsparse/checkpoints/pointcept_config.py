@@ -112,7 +112,7 @@ def summary(model: Any, theirs: TheirConfig | None) -> str:
     changes = ", ".join(dict.fromkeys(step for step in steps if step not in _NO_CHANGE_OF_VALUES))
     return (
         f"The model agrees with {theirs.path}. Its inputs are {', '.join(_inputs(theirs))}, in the"
-        f" units of Pointcept's {tree.at(theirs.values, 'data.train.type')}"
+        f" units of Pointcept's {tree.at(theirs.values, 'data.train.type') or 'data'}"
         + (f" and after {changes}, which mmsparse does not apply" if changes else "")
     )
 
