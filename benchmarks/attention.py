@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -154,7 +155,7 @@ def cpu_attention(setting: Setting) -> Iterator[Row]:
         yield from rows
 
 
-def _by_torch(qkv: Tensor, order: Tensor, starts: Tensor, places: Tensor) -> Tensor:
+def _by_torch(qkv: Tensor, order: Tensor, _: Tensor, places: Tensor) -> Tensor:
     """For whole patches. `places` is the inverse of `order`."""
     q, k, v = qkv.index_select(0, order).unflatten(0, (-1, PATCH)).permute(2, 0, 3, 1, 4)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
@@ -164,6 +165,10 @@ def _by_torch(qkv: Tensor, order: Tensor, starts: Tensor, places: Tensor) -> Ten
 
 def _in_patches(qkv: Tensor, order: Tensor, starts: Tensor, _: Tensor) -> Tensor:
     return ops.patch_attention(qkv, order, starts, PATCH)
+
+
+def _forward(attend: Callable[..., Tensor], inputs: tuple[Tensor, ...], _: int) -> Tensor:
+    return attend(*inputs)
 
 
 def _patch_rows(qkv: Tensor, time: Callable[[Step], float]) -> Iterator[Row]:
@@ -177,7 +182,7 @@ def _patch_rows(qkv: Tensor, time: Callable[[Step], float]) -> Iterator[Row]:
     both: Row = {"case": f"{case}, and backward"}
     for name, attend in {"mmsparse": _in_patches, "torch": _by_torch}.items():
         step = training_step(attend, grad, qkv, constants=layout)
-        forward[f"{name} ms"] = time(lambda _, attend=attend: attend(qkv, *layout))
+        forward[f"{name} ms"] = time(partial(_forward, attend, (qkv, *layout)))
         both[f"{name} ms"] = time(step)
         for row, got, want in zip((forward, both), step(0), exact, strict=True):
             row[f"{name} error, ppm"] = 1e6 * relative_error(got, want)

@@ -35,6 +35,8 @@ class SerializedPatches:
         count: (1,) int32, the rows in use. None if all are.
     """
 
+    count: Tensor | None
+
     def __init__(
         self,
         coords: Tensor,
@@ -81,7 +83,7 @@ class SerializedPatches:
         self.starts = int32s("starts", starts, ("B + 1",))
         self.coords = coords
         self.patch_size = self._longest = check_count("patch_size", patch_size, 1)
-        self.count: Tensor | None = self.starts[-1:]
+        self.count = self.starts[-1:]
 
 
 def _sorted_rows(coords: Tensor, starts: Tensor, order: str, depth: int) -> Tensor:

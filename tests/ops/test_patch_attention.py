@@ -69,6 +69,16 @@ def test_long_patches_match_the_reference_and_repeat(device, dtype, size, width)
     assert torch.equal(ops.patch_attention(arguments[0], *arguments[2:]), once[0])
 
 
+@pytest.mark.parametrize("kernels", ["auto", "turing"])
+@pytest.mark.parametrize(("heads", "width"), [(1, 16), (32, 16), (1, 32), (12, 32), (32, 32)])
+def test_gradients_are_right_however_a_gpu_cuts_up_a_patch(gpu, kernels, heads, width):
+    """Few heads make several blocks share a patch, and little shared memory makes chunks."""
+    order, starts = layout([1100, 100, 1900, 1024], 70, gpu)
+    arguments = *inputs(len(order), heads, width, torch.float16, gpu), order, starts, 1024
+    with ops.force_kernels(cuda=kernels):
+        assert errors(ops.patch_attention, *arguments).max() < TOLERANCES[torch.float16]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("scores", ["spread", "rising", "falling", "negative"])
 def test_large_scores_are_as_accurate_as_in_torch(device, dtype, scores):

@@ -23,8 +23,8 @@ PatchJob read_job(Call& call, const Tensor& qkv, const Tensor& order, const Tens
   call.check(starts.shape[0] >= 1, "starts must begin with a 0, but is empty");
   call.expect("out", out, dtype, {rows, heads, width});
   call.expect_optional("log_sums", log_sums, accumulator_of(dtype), {heads, rows});
-  const Patches patches{order.data,
-                        order.dtype == DType::Int64,
+  const Patches patches{order.as<int>(),
+                        size_of(order.dtype) / 4,
                         starts.as<int>(),
                         call.at_most(starts.shape[0] - 1, INT_MAX / 4, "clouds"),
                         rows,
@@ -56,8 +56,11 @@ void patch_attention_backward(const Tensor& qkv, const Tensor& order, const Tens
   call.expect("grad", grad, job.dtype, {rows, job.heads, job.width});
   call.expect("grad_qkv", grad_qkv, job.dtype, {rows, 3, job.heads, job.width});
   job.grad = grad.data, job.grad_qkv = grad_qkv.data;
-  if (call.on_cuda()) job.deltas = call.scratch(log_sums.numel() * size_of(log_sums.dtype));
-  if (out.numel()) MMS_RUN_SIMD(call, attend_in_patches_backward, job);
+  if (!out.numel()) return;
+  if (call.on_cuda())
+    job.scratch =
+        call.scratch(MMS_IF_CUDA(call, cuda::backward_scratch_bytes(call.context(), job), 0));
+  MMS_RUN_SIMD(call, attend_in_patches_backward, job);
 }
 
 }  // namespace mmsparse

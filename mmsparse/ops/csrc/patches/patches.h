@@ -11,12 +11,13 @@ namespace mmsparse {
 // `first_lent` on are also seen by the points from `end` to `borrowers_end`.
 struct Patch {
   int first_key, own, end, first_lent, borrowers_end;
+  int cloud;
   bool spare;  // then `own` to `end` are rows that are not in use
 };
 
 struct Patches {
-  const void* order;  // (rows,): the row at each place
-  bool wide;          // whether that is int64
+  const int* order;   // (rows,): the row at each place
+  int order_step;     // 2 for int64, of which the low half is read
   const int* starts;  // (clouds + 1,)
   int clouds, rows, size;
 
@@ -43,16 +44,16 @@ struct Patches {
             end,
             cloud_end - size,
             lends ? cloud_end : end,
+            cloud,
             cloud == clouds};
   }
 
-  // -1 if `place` is not before `end`, or its row is out of range.
-  MMS_INLINE int row(int place, int end) const {
-    if (place >= end) return -1;
-    const int64_t found =
-        wide ? static_cast<const int64_t*>(order)[place] : static_cast<const int*>(order)[place];
-    return uint64_t(found) < uint64_t(rows) ? int(found) : -1;
-  }
+  // These two are apart so that a kernel can ask for an entry long before it needs the row.
+  MMS_INLINE int entry(int place) const { return order[place * order_step]; }
+  MMS_INLINE int row_of(int entry) const { return in_range(entry, rows) ? entry : 0; }
+
+  // -1 if `place` is not before `end`.
+  MMS_INLINE int row(int place, int end) const { return place < end ? row_of(entry(place)) : -1; }
 
   MMS_INLINE int start(int cloud) const {
     return cloud > clouds ? rows : Rows{rows, starts + cloud}.live();
@@ -74,9 +75,8 @@ struct PatchJob {
   // The backward pass.
   const void* grad;  // like `out`
   void* grad_qkv;
-  void* deltas;  // CUDA's scratch, like `log_sums`: each <grad, out>
 
-  void* scratch;  // the CPU's: thread_scratch() values for each thread
+  void* scratch;  // on the CPU, thread_scratch() values for each thread
 
   MMS_INLINE int64_t in_qkv(int row, int part, int head) const {
     return ((int64_t(row) * 3 + part) * heads + head) * width;
@@ -97,6 +97,9 @@ MMS_SIMD_LAUNCHERS(
     void attend_in_patches(const Context&, const PatchJob& job);
     void attend_in_patches_backward(const Context&, const PatchJob& job);)
 // clang-format on
+namespace cuda {
+int64_t backward_scratch_bytes(const Context& context, const PatchJob& job);
+}
 
 void patch_attention(const Tensor& qkv, const Tensor& order, const Tensor& starts,
                      int64_t patch_size, double scale, const Tensor& out, const Tensor& log_sums);

@@ -68,7 +68,7 @@ struct Chunk {
       vectors[point][second] = vector;
       if (kOfQueries && first + point < end)
         (second ? deltas : log_sums)[point] = static_cast<const T*>(
-            second ? job.deltas : job.log_sums)[job.in_sums(first + point, head)];
+            second ? job.scratch : job.log_sums)[job.in_sums(first + point, head)];
       __syncthreads();
       body(min(kChunk, end - first));
     }
@@ -132,6 +132,8 @@ __global__ __launch_bounds__(kThreads) void attend_kernel(const PatchJob job) {
   }
 }
 
+// The backward pass sweeps once for queries and once for keys, and so needs no atomic sums. The
+// first sweep leaves each point's <grad, out> in the scratch, which is laid out like `log_sums`.
 template <class T, int kWidth>
 __global__ __launch_bounds__(kThreads) void query_gradient_kernel(const PatchJob job) {
   constexpr int kOwn = kEach<T, kWidth>;
@@ -151,7 +153,7 @@ __global__ __launch_bounds__(kThreads) void query_gradient_kernel(const PatchJob
     deltas[i] = dot(grads[i], read<T, kWidth>(job, job.out, job.in_out(rows[i], tile.head)));
     if (place >= tile.end) continue;
     log_sums[i] = static_cast<const T*>(job.log_sums)[job.in_sums(place, tile.head)];
-    static_cast<T*>(job.deltas)[job.in_sums(place, tile.head)] = deltas[i];
+    static_cast<T*>(job.scratch)[job.in_sums(place, tile.head)] = deltas[i];
   }
   chunk.sweep(job, tile.head, tile.patch.first_key, tile.patch.end, [&](int count) {
 #pragma unroll 2
@@ -196,7 +198,8 @@ __global__ __launch_bounds__(kThreads) void key_gradient_kernel(const PatchJob j
       }
     }
   };
-  if (tile.lends()) {  // first, so that the keys that are not lent can forget it
+  // Borrowers come first, so that the keys that are not lent can forget them.
+  if (patch.borrowers_end > patch.end && tile.end > patch.first_lent) {
     chunk.sweep(job, tile.head, patch.end, patch.borrowers_end, meet);
     MMS_UNROLL
     for (int i = 0; i < kOwn; ++i)
@@ -227,14 +230,33 @@ void launch_plain(const Context& context, const PatchJob& job, bool backward) {
     (job.width == 16 ? launch<float, 16> : launch<float, 32>)(context, job, backward);
 }
 
+__global__ void probe_kernel() {}
+
+bool tensor_cores_serve(const PatchJob& job) {
+  const uintptr_t addresses =
+      uintptr_t(job.qkv) | uintptr_t(job.out) | uintptr_t(job.grad) | uintptr_t(job.grad_qkv);
+  if (size_of(job.dtype) != 2 || addresses % 16) return false;
+  if (job.dtype == DType::Float16) return true;
+  cudaFuncAttributes code;
+  check(cudaFuncGetAttributes(&code, probe_kernel));
+  return code.ptxVersion >= 80;  // code for sm_75 cannot multiply bfloat16
+}
+
 }  // namespace
 
 void attend_in_patches(const Context& context, const PatchJob& job) {
-  if (!attend_on_tensor_cores(context, job)) launch_plain(context, job, false);
+  if (tensor_cores_serve(job)) return attend_on_tensor_cores(context, job);
+  launch_plain(context, job, false);
+}
+
+int64_t backward_scratch_bytes(const Context& context, const PatchJob& job) {
+  if (tensor_cores_serve(job)) return tensor_core_scratch_bytes(context, job);
+  return job.in_sums(0, job.heads) * size_of(accumulator_of(job.dtype));
 }
 
 void attend_in_patches_backward(const Context& context, const PatchJob& job) {
-  if (!attend_on_tensor_cores_backward(context, job)) launch_plain(context, job, true);
+  if (tensor_cores_serve(job)) return attend_on_tensor_cores_backward(context, job);
+  launch_plain(context, job, true);
 }
 
 }  // namespace mmsparse::cuda

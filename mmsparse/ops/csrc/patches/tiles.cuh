@@ -1,6 +1,4 @@
-// How the CUDA kernels of patch attention share out the work. A block keeps one head of a tile of a
-// patch's points in registers, and sweeps over the points that they meet. The backward pass does
-// so once for queries and once for keys, and so needs no atomic sums.
+// What the CUDA kernels of patch attention share.
 #pragma once
 
 #include "common/cuda.cuh"
@@ -8,6 +6,18 @@
 
 namespace mmsparse::cuda {
 
+// Clears the `head`th share of the rows from `first` to `end` of `result`, which is
+// (rows, parts, heads, width).
+template <class Word>
+__device__ void clear_rows(const PatchJob& job, void* result, int parts, int head, int first,
+                           int end) {
+  const int64_t words = parts * job.width * size_of(job.dtype) / sizeof(Word);  // a row and head
+  const int64_t begin = (int64_t(first) * job.heads + int64_t(head) * (end - first)) * words;
+  for (int64_t i = threadIdx.x; i < (end - first) * words; i += blockDim.x)
+    static_cast<Word*>(result)[begin + i] = {};
+}
+
+// For a kernel in which a block takes one head of `kPoints` of a patch's own points.
 template <int kPoints>
 struct PatchTile {
   Patch patch;
@@ -27,23 +37,15 @@ struct PatchTile {
 
   __device__ bool idle() const { return patch.spare || first >= end; }
 
-  // If the tile is of spare rows, clears its share of `result`: (rows, parts, heads, width).
+  template <class Word = uint16_t>
   __device__ void clear_if_spare(const PatchJob& job, void* result, int parts) const {
-    if (!patch.spare) return;
-    const int words = parts * job.width * size_of(job.dtype) / 2;  // of one row and head
-    const int64_t begin = (int64_t(first) * job.heads + int64_t(head) * (end - first)) * words;
-    for (int i = threadIdx.x; i < (end - first) * words; i += blockDim.x)
-      static_cast<uint16_t*>(result)[begin + i] = 0;
-  }
-
-  // Whether the patch lends any of the tile's keys.
-  __device__ bool lends() const {
-    return patch.borrowers_end > patch.end && end > patch.first_lent;
+    if (patch.spare) clear_rows<Word>(job, result, parts, head, first, end);
   }
 };
 
-// These return false, and launch nothing, where tensor cores cannot serve.
-bool attend_on_tensor_cores(const Context& context, const PatchJob& job);
-bool attend_on_tensor_cores_backward(const Context& context, const PatchJob& job);
+// These need a 16-bit type that the card can multiply, and tensors that are aligned to 16 bytes.
+void attend_on_tensor_cores(const Context& context, const PatchJob& job);
+void attend_on_tensor_cores_backward(const Context& context, const PatchJob& job);
+int64_t tensor_core_scratch_bytes(const Context& context, const PatchJob& job);
 
 }  // namespace mmsparse::cuda
