@@ -66,7 +66,7 @@ def openpcdet(setting: Setting) -> Iterator[Row]:
             row: Row = {"case": model, "voxels": voxels}
             for _, their_features, their_loss in others:
                 got, want = torch.tensor(features), torch.tensor(their_features)
-                row["feature error"] = require_close(model, got, want, 2e-2)  # TF32
+                row["feature error"] = require_close(model, got, want, 0.01)
                 row["loss error"] = abs(loss / their_loss - 1)
             for amp in (False, True):
                 steps: dict[str, Any] = {

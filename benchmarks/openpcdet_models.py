@@ -106,7 +106,7 @@ class Detector:
         return batch
 
     def train_step(self, amp: bool = False) -> float:
-        """What its tools/train.py does with a batch. Returns the loss."""
+        """What its tools/train.py does with a batch, but for scaling the loss. Returns the loss."""
         self.model.train()
         self.optimizer.zero_grad()
         with torch.autocast("cuda") if amp else contextlib.nullcontext():
