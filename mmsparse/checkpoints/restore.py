@@ -70,7 +70,7 @@ def _check_agreement(config: RunConfig, stored: dict[str, Any]) -> None:
         if bound := (_BOUND_TO_WEIGHTS - asked) & set(key.split(".")):
             raise ValueError(
                 f"the checkpoint was trained with {key}={then}, but the config has {now}: use "
-                f"the config.py beside the checkpoint, or override {bound.pop()}"
+                f"the checkpoint's own config, by naming none, or override {bound.pop()}"
             )
     # Repeating the training's own overrides is harmless; any other would change nothing.
     needed = {name: config.source.get(name) for name in ("model", "val_dataset", "metric")}

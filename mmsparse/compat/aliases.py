@@ -64,6 +64,7 @@ _MAY_STAY = ("pointops", "pointops2")
 # Submodules of the real libraries, all of whose names a face has at its top level.
 _FLATTENED = {
     "spconv": ["pytorch"],
+    "torch_scatter": ["composite", "scatter", "segment_coo", "segment_csr", "utils"],
     "pointops": ["functions", "functions.pointops", "pointops"],
     "pointops2": ["functions", "functions.pointops", "pointops"],
     "MinkowskiEngine": [
@@ -113,7 +114,8 @@ def _ending_of(name: str, endings: Iterable[str]) -> str | None:
 
 
 def _is_kept(name: str) -> bool:
-    return name.partition(".")[0] in os.environ.get(KEEP_VARIABLE, "").split(",")
+    kept = os.environ.get(KEEP_VARIABLE, "").lower().split(",")
+    return name.lower().partition(".")[0] in {one.strip().partition(".")[0] for one in kept}
 
 
 def _way_to_serve(name: str, path: Sequence[str] | None) -> Callable[[], None] | None:

@@ -80,7 +80,7 @@ def _with_winners(
     found, dim = scatter(src, index, dim, *more, reduce=reduce, **named), dim % src.dim()  # type: ignore[misc]
     places, length = _spread(index, src, dim).long(), src.shape[dim]
     positions = _spread(torch.arange(length, device=src.device), src, dim)
-    positions = positions.where(src == found.gather(dim, places), length)
+    positions = positions.where((src == found.gather(dim, places)) | (src != src), length)
     none = torch.full_like(found, length, dtype=torch.int64)
     return found, none.scatter_reduce_(dim, places, positions, "amin")
 
@@ -149,6 +149,59 @@ def scatter_softmax(
     return scatter_log_softmax(src, index, dim, 1e-30, dim_size).exp()
 
 
+def scatter_logsumexp(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: None = None,
+    dim_size: int | None = None,
+    eps: float = 1e-12,
+) -> Tensor:
+    """The logarithm of each group's sum of exponentials."""
+    if out is not None:
+        raise NotImplementedError("mmsparse stands in for torch_scatter, and has no out= here")
+    tops = scatter(src.detach(), index, dim, None, dim_size, "max").nan_to_num(neginf=0)
+    shifted = src - tops.gather(dim, _spread(index, src, dim % src.dim()).long())
+    sums = scatter(shifted.exp(), index, dim, None, dim_size)
+    filled = scatter(torch.ones_like(src), index, dim, None, dim_size) > 0
+    return ((sums + eps).log() + tops).where(filled, 0)
+
+
+def scatter_std(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """Each group's standard deviation."""
+    dim_size = dim_size if out is None else out.shape[dim]
+    means = scatter(src, index, dim, None, dim_size, "mean")
+    squares = (src - means.gather(dim, _spread(index, src, dim % src.dim()).long())).square()
+    counts = scatter(torch.ones_like(src), index, dim, None, dim_size) - int(unbiased)
+    return (scatter(squares, index, dim, out, dim_size) / (counts.clamp_min(1) + 1e-6)).sqrt()
+
+
+def _coo_winners(src: Tensor, index: Tensor, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    return _with_winners(src, index, index.dim() - 1, *more, **named)
+
+
+def _csr_winners(src: Tensor, indptr: Tensor, reduce: str) -> tuple[Tensor, ...]:
+    dim, groups = indptr.dim() - 1, indptr.shape[-1] - 1
+    found = _coo_winners(src, _rows_of(indptr, src.shape[dim]), None, groups + 1, reduce=reduce)
+    return tuple(one.narrow(dim, 0, groups) for one in found)
+
+
+def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
+    """The index `src` in the shape of `other`."""
+    return _spread(src, other, dim % other.dim())
+
+
+segment_min_coo = partial(_coo_winners, reduce="min")
+segment_max_coo = partial(_coo_winners, reduce="max")
+segment_min_csr = partial(_csr_winners, reduce="min")
+segment_max_csr = partial(_csr_winners, reduce="max")
 scatter_sum = scatter_add = partial(scatter, reduce="sum")
 scatter_mean, scatter_mul = partial(scatter, reduce="mean"), partial(scatter, reduce="mul")
 scatter_min, scatter_max = (

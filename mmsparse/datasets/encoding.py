@@ -87,7 +87,7 @@ class Encoding:
         """Raises if (N, 3) points stay in their frame, and float32 cannot hold them there."""
         if not len(xyz) or self.room or self.recentre or self.block_size:
             return
-        if all(np.abs(part).max(1).min() > MAX_COORDINATE for part in (xyz[:1], xyz)):
+        if all(float(np.abs(part).max(1).min()) > MAX_COORDINATE for part in (xyz[:1], xyz)):
             raise ValueError(
                 f"{name} lies more than {MAX_COORDINATE:.0f} from the origin, as projected "
                 "coordinates do, but the model is for clouds around their sensor (recentre=False)"

@@ -18,7 +18,10 @@ class Cloud:
         table: (N, C), x, y, z and the model's other inputs.
         xyz: (N, 3), which may be more precise than the table's.
         kept: (M,) bool, which of the caller's M rows these are. None is all.
+        rounding: The step between the values that float32 coordinates could have.
     """
+
+    rounding = 0.0
 
     def __init__(
         self,
@@ -82,7 +85,12 @@ def as_cloud(
     if encoding.room:
         inside = xyz - encoding.origin(xyz)
         table = np.concatenate([table, inside / inside.max(0, initial=1e-6)], 1, dtype=np.float32)
-    return Cloud(name, table, xyz, kept)
+    encoded = Cloud(name, table, xyz, kept)
+    if cloud.xyz.dtype.name == "float32" and len(xyz):
+        unit = divisors.get("xyz", 1)
+        typical = np.float32(np.median(np.abs(xyz[:: len(xyz) // 99 + 1]).max(1)) * unit)
+        encoded.rounding = float(np.spacing(typical)) / unit
+    return encoded
 
 
 def _table(cloud: PointCloud, name: str, encoding: Encoding, width: int) -> np.ndarray:

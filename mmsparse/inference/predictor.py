@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import tee
@@ -140,6 +140,7 @@ class Predictor:
             a list of those.
         """
         divisors = self.divisors(divide)
+        points = list(points) if isinstance(points, Iterator | ValuesView) else points
         several = _is_list_of_clouds(points)
         sources: Any = points if several else [points]
         names = [name] if isinstance(name, str) else list(name)
@@ -187,6 +188,11 @@ class Predictor:
         finite = finite_rows(cloud.table)
         xyz, table = (one if finite is None else one[finite] for one in (cloud.xyz, cloud.table))
         encoding = self.encoding
+        if check and cloud.rounding > min(getattr(self.module, "voxel_size", [np.inf])) / 4:
+            raise ValueError(
+                f"{cloud.name}: so far from the origin, float32 has rounded its points to "
+                f"{cloud.rounding:.2g}. Give the original coordinates as float64, {WAY_OUT}"
+            )
         if check and self._spread:
             fields = {
                 place: (name, scaled(values, self._divisors[3 + place]))

@@ -246,6 +246,13 @@ def test_a_bad_cloud_does_not_stop_the_others(yards, tmp_path, capsys):
     assert f"error: {bare} has no field intensity" in capsys.readouterr().err
 
 
+def test_a_broken_link_does_not_stop_its_folder(yards, tmp_path, capsys):
+    save(tmp_path / "new/b.npy", yard(0)[0])
+    (tmp_path / "new/a.npy").symlink_to("gone")
+    assert predict(yards[1], tmp_path / "new") == 1 and (tmp_path / "predictions/b.json").exists()
+    assert "a.npy" in capsys.readouterr().err
+
+
 def test_labels_that_are_names_come_back_as_names(tmp_path):
     xyz, values = tile(count=400)
     save(tmp_path / "data/a.npy", xyz)

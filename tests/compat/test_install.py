@@ -189,7 +189,7 @@ def test_a_library_is_always_ours_and_an_extension_unless_it_loads(tmp_path):
         "cuda_lib.functional": "mmsparse.compat.paconv.objects",
         "other.cuda_lib.functional": "other.cuda_lib.functional",
     }
-    options = "--list", "--keep", "MinkowskiEngine,mmcv"
+    options = "--list", "--keep", "minkowskiengine.utils, mmcv"
     done = python("-m", "mmsparse", "run", *options, tmp_path / "whose.py", *whose, check=True)
     assert done.stdout.split() == list(whose.values())
     assert f"spconv is ours, in place of {tmp_path}/spconv.py" in done.stderr

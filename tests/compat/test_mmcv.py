@@ -123,7 +123,9 @@ def test_boxes(wrapper, device):
         assert_same_op(getattr(wrapper(file), name), getattr(ops, name), *arguments)
     for mode in ("max", "avg"):
         pools = (one.RoIAwarePool3d(2, 16, mode) for one in (wrapper("roiaware_pool3d"), ops))
+        pools = list(pools)
         assert_same_op(*pools, first, points, features)
+        assert_same_op(*pools, first.half(), points.half(), features.half())
     pools = (one.RoIPointPool3d(8) for one in (wrapper("roipoint_pool3d"), ops))
     theirs, ours = (pool(points[None], features.detach()[None], first[None]) for pool in pools)
     assert_close(theirs, ours, check_dtype=False)

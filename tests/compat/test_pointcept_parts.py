@@ -162,3 +162,17 @@ def test_paconv(device):
     assert_close(out, gathered[..., 0, :].permute(0, 3, 1, 2))
     with pytest.raises(TypeError, match="another's call"):
         pointops_cuda.grouping_forward_cuda(7, 3, 5, features, near, out)
+
+
+def test_statistics_of_groups(device):
+    src = torch.tensor([1.0, 4, 2, -2], device=device)
+    index, bounds = src.new_tensor([0, 0, 0, 2]).long(), src.new_tensor([0, 3, 3, 4]).long()
+    assert_close(torch_scatter.scatter_std(src, index), F.pad(src[:3].std()[None], (0, 2)))
+    want = src.new_tensor([src[:3].logsumexp(0), 0, -2])
+    assert_close(torch_scatter.scatter_logsumexp(src, index), want)
+    for found in (
+        torch_scatter.segment_min_csr(src, bounds),
+        torch_scatter.segment_min_coo(src, index),
+    ):
+        assert [one.tolist() for one in found] == [[1, 0, -2], [0, 4, 3]]
+    assert torch_scatter.scatter_max(src.new_tensor([1, torch.nan]), index[:2])[1].tolist() == [1]

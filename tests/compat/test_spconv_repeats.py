@@ -64,6 +64,7 @@ def test_strided_layers_read_the_lowest_and_inverse_ones_fill_all(device, size, 
     pool = spconv.SparseMaxPool3d(size, 2, padding)
     assert_close(pool(x).dense(), pool(distinct).dense())
     assert_close(x.dense(), distinct.dense())
+    assert_close(spconv.SparseGlobalAvgPool()(x)[1], x.features[x.indices[:, 0] == 1].mean(0))
     leaves = [x.features, *net.parameters()]
     assert_same_with_gradients(net(x).features, net(distinct).features[back], leaves)
 

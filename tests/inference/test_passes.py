@@ -123,7 +123,7 @@ def test_any_array_is_encoded_alike_and_left_as_it_was(checkpoints, device, name
 def test_a_fault_names_its_cloud(checkpoints, device):
     model, wide = load_model(checkpoints["minkunet"], device=device), cloud(200)
     wide[0, 0] = 1e7
-    with pytest.raises(ValueError, match=r"b spans \d+ voxels"):
+    with pytest.raises(ValueError, match=r"'b' spans \d+ voxels"):
         model.predict([cloud(300), wide], ["a", "b"])
     with pytest.raises(ValueError, match="the cloud at index 1 lies more than"):
         model.predict([cloud(300), cloud(300) + 1e6])
@@ -224,3 +224,13 @@ def test_the_type_is_that_of_the_training(tmp_path, device, amp, extra, want):
         load_model(path, device=device, dtype="int8")
     with pytest.raises(ValueError, match="on cpu a model computes in float32"):
         load_model(path, device="cpu", dtype="float16")
+
+
+def test_projected_coordinates_need_float64_and_any_iterator_is_a_list(checkpoints):
+    module = load_model(checkpoints["minkunet"], device="cpu").module
+    model = Predictor(module, Encoding({"intensity": 1}, recentre=True))
+    far = cloud(300) + np.array([7e5, 6e6, 0, 0])
+    with pytest.raises(ValueError, match=r"float32 has rounded its points to 0\.5"):
+        model.predict(far.astype("f4"))
+    found = model.predict(points for points in (far, cloud(300)))
+    assert_same(*found)

@@ -35,6 +35,4 @@ set_memory_manager_backend = set_gpu_allocator
 
 def print_diagnostics() -> None:
     """Prints the versions. `mmsparse doctor` says more."""
-    print(
-        f"mmsparse {__version__} as MinkowskiEngine, torch {torch.__version__}, CUDA {cuda_version()}"
-    )
+    print(f"mmsparse {__version__}, torch {torch.__version__}, CUDA {cuda_version()}")

@@ -10,6 +10,7 @@ from ...sparse.kernel_spec import PerAxis
 from .core import ConvAlgo, SparseConvTensor
 from .keys import KeyedLayer, kernel_spec
 from .modules import SparseModule
+from .repeats import repeats_of
 
 
 class _Pool(KeyedLayer):
@@ -118,7 +119,7 @@ class _GlobalPool(SparseModule):
     def forward(self, input: SparseConvTensor) -> Tensor:
         """(B, C), with zeros for an empty batch item."""
         sites = input._current_sites()
-        sites.check()
+        repeats_of(sites)  # checks them. Every row counts, also of a shared site
         return segment_reduce(input.features, batch_segments(sites), self._reduction)
 
 

@@ -42,6 +42,8 @@ def kind_of(root: Path, name: Path) -> Kind:
         return Kind.CLOUD
     if any(map(is_label_folder, name.parts[:-1])):
         return Kind.LABELS
+    if not path.exists():  # a broken link, which is named when it is read
+        return Kind.CLOUD
     if suffix == ".bin":
         return Kind.CLOUD if _holds_coordinates(path) else Kind.EITHER
     if suffix == ".npy":

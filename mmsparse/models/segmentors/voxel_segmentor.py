@@ -137,12 +137,15 @@ class VoxelSegmentor(Model):
         for name, extent in zip(batch.ids, extents, strict=True):
             if not np.isfinite(extent).all():
                 raise ValueError(f"sample {name} has points that are not finite")
-            self._check_extent(f"sample {name}", extent.max())
+            self._check_extent(repr(name), extent.max())
         return low, extents
 
     def _check_extent(self, name: str, voxels: float) -> None:
         if voxels > (most := getattr(self.backbone, "max_extent", MAX_EXTENT)):
-            raise ValueError(f"{name} spans {voxels:.0f} voxels; the limit is {most}")
+            raise ValueError(
+                f"{name} spans {voxels:.0f} voxels; the limit is {most}. Remove stray points, "
+                "or use larger voxels or blocks"
+            )
 
     def cells(self, xyz: Tensor, size: Tensor) -> Tensor:
         """Returns the cells of `xyz` (..., 3) as whole floats, for voxels of `size` (3,)."""

@@ -52,14 +52,19 @@ def fill_roi_pooling(
     points, boxes = reals("pts", pts, ("N", 3)), reals("rois", rois, ("R", 7))
     ext.roi_lists(points[None], boxes[None], lists[None])
     features = reals("pts_feature", pts_feature, (len(points), "C"))
-    ext.roi_pool(lists, features, pooled, None if average else argmax)
+    wide = pooled.to(features.dtype)
+    ext.roi_pool(lists, features, wide, None if average else argmax)
+    pooled.copy_(wide)
 
 
 def fill_roi_pooling_gradient(
     lists: Tensor, argmax: Tensor, grad: Tensor, grad_features: Tensor, average: bool
 ) -> None:
     """Writes the gradient (N, C) of the features, from what `fill_roi_pooling` gave."""
-    ext.roi_pool_backward(lists, grad_features, grad.contiguous(), None if average else argmax)
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
+    wide = grad_features.to(grad.dtype)
+    ext.roi_pool_backward(lists, wide, grad, None if average else argmax)
+    grad_features.copy_(wide)
 
 
 class _Pool(torch.autograd.Function):

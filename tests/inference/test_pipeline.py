@@ -1,0 +1,56 @@
+"""The threads that read and write around `predict`."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from mmsparse.inference import pipeline
+from mmsparse.io import read_points
+
+
+@pytest.fixture
+def paths(tmp_path):
+    for number in range(20):
+        np.save(tmp_path / f"{number:02}.npy", np.ones((number + 1, 3)))
+    return sorted(tmp_path.iterdir())
+
+
+def test_each_fault_stays_with_its_own_cloud(paths):
+    groups = []
+
+    def predict(clouds, names):
+        groups.append(len(clouds))
+        if any(len(cloud) == 10 for cloud in clouds):
+            raise FloatingPointError("predicting")
+        return [len(cloud) for cloud in clouds]
+
+    def write(path, cloud, found):
+        if found == 18:
+            raise OSError("writing")
+        return f"{path.stem} {len(cloud)} {found}"
+
+    paths[2].unlink()
+    outcomes = list(pipeline.predict_files(paths, read_points, predict, write, in_groups=True))
+    want = [f"{number:02} {number + 1} {number + 1}" for number in range(20)]
+    want[2], want[9], want[17] = FileNotFoundError, FloatingPointError, OSError
+    assert [one if isinstance(one, str) else type(one) for one in outcomes] == want
+    assert groups == [1] * 7 + [8] + [1] * 8 + [4]
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_the_next_file_is_read_meanwhile_unless_it_is_large(paths, monkeypatch, large):
+    monkeypatch.setattr(pipeline, "BYTES_UNDER_WAY", 1 if large else 2**20)
+    second_is_read, seen = threading.Event(), []
+
+    def read(path):
+        if path == paths[1]:
+            second_is_read.set()
+        return read_points(path)
+
+    def predict(clouds, names):
+        seen.append(second_is_read.wait(0.05 if large else 30))
+        return [None]
+
+    assert list(pipeline.predict_files(paths[:2], read, predict, lambda *_: "", False)) == ["", ""]
+    assert seen == [not large, True]
