@@ -109,6 +109,10 @@ def latency(setting: Setting) -> Iterator[Row]:
         yield row | {"GPU ms": _gpu_ms(model, clouds)}
 
 
+def _start_cuda() -> None:
+    torch.cuda.synchronize()
+
+
 def _first_call_s(path: Path, cloud: np.ndarray) -> float:
     model = load_model(path)
     torch.cuda.synchronize()
@@ -119,14 +123,15 @@ def _first_call_s(path: Path, cloud: np.ndarray) -> float:
 
 def first_call(setting: Setting) -> Iterator[Row]:
     """Each in a new process, in which CUDA has started and nothing has run."""
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__])
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (config, view) in MODELS.items():
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pools = [stack.enter_context(spawn.Pool(1, _start_cuda)) for _ in MODELS]
+        for pool in pools:
+            pool.apply_async(_start_cuda).wait()
+        for pool, (name, (config, view)) in zip(pools, MODELS.items(), strict=True):
             path = Path(folder, "model.pth")
             clouds = save_seeded(CONFIGS / config, setting.scans.points[view], path)
-            with processes.Pool(1) as pool:
-                yield {"case": name, "s": pool.apply(_first_call_s, (path, clouds[0]))}
+            yield {"case": name, "s": pool.apply(_first_call_s, (path, clouds[0]))}
 
 
 def _command(*arguments: object) -> None:

@@ -10,13 +10,14 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io import laszip_process
+from mmsparse.io import laz_process
 from mmsparse.io.las_layout import (
     FORMAT_AT,
     HEADING,
@@ -32,6 +33,7 @@ from mmsparse.io.limits import blaming
 
 _UNCHUNKED = 1  # the oldest compressor
 _NEWEST_LAZRS_ITEM = 3
+_WORTH_A_PROCESS = 30_000  # points
 # How many layers each kind of item has in a chunk of LAS 1.4 points. Extra bytes have one each.
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
 _EXTRA_BYTES_ITEM = 14
@@ -48,6 +50,14 @@ def unpacking(layout: Layout, file: BinaryIO, step: int) -> Iterator[Callable[[i
         with _unpacking_apart(layout, step) as read:
             yield read
         return
+    # lazrs holds the interpreter's lock, and so would stop the threads that this one works beside.
+    if (
+        threading.current_thread() is not threading.main_thread()
+        and layout.count >= _WORTH_A_PROCESS
+    ):
+        with _unpacking_apart(layout, step, str(layout.points_start), record.hex()) as read:
+            yield read
+        return
     file.seek(layout.points_start)
     # Not the parallel one: its threads do not survive the fork of a data loader.
     decompressor = lazrs.LasZipDecompressor(file, record)
@@ -61,9 +71,18 @@ def unpacking(layout: Layout, file: BinaryIO, step: int) -> Iterator[Callable[[i
 
 
 @contextmanager
-def _unpacking_apart(layout: Layout, step: int) -> Iterator[Callable[[int], bytes]]:
+def _unpacking_apart(
+    layout: Layout, step: int, *for_lazrs: str
+) -> Iterator[Callable[[int], bytes]]:
     total = layout.count * layout.point_bytes
-    command = [sys.executable, laszip_process.__file__, str(layout.path), str(total), str(step)]
+    command = [
+        sys.executable,
+        laz_process.__file__,
+        str(layout.path),
+        str(total),
+        str(step),
+        *for_lazrs,
+    ]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process,
@@ -75,7 +94,7 @@ def _unpacking_apart(layout: Layout, step: int) -> Iterator[Callable[[int], byte
                 status = process.wait()
                 log.seek(0)
                 lines = log.read().decode(errors="replace").strip().splitlines()
-                raise RuntimeError(lines[-1] if lines else f"LASzip ended with status {status}")
+                raise RuntimeError(lines[-1] if lines else f"unpacking ended with status {status}")
             return points
 
         yield read

@@ -129,8 +129,9 @@ def test_a_kernel_of_one(device, stride):
         convert_weight(face.weight, "spconv2", "mmsparse")
     ours.weight.data = convert_weight(face.weight, "spconv2", "mmsparse", stride=stride)
     assert torch.equal(ours.weight, face.weight) == (stride == 2)
-    want = run("spconv2", face, features, coords)
-    torch.testing.assert_close(run("mmsparse", ours, features, coords), want)
+    want = face.to(device)(spconv.SparseConvTensor(features, coords, SHAPE, 2)).dense()
+    got = ours.to(device)(SparseTensor(features, coords, SHAPE, 2)).dense()
+    torch.testing.assert_close(got, want)  # the face has its rows in another order
     kernel = convert_weight(ours.weight, "mmsparse", "minkowski", stride=stride)
     assert kernel.shape == ME.MinkowskiConvolution(3, 3, 1, stride, dimension=3).kernel.shape
 

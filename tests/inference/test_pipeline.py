@@ -1,7 +1,9 @@
 """The threads that read and write around `predict`."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import laspy
 import numpy as np
 import pytest
 
@@ -54,3 +56,17 @@ def test_the_next_file_is_read_meanwhile_unless_it_is_large(paths, monkeypatch, 
 
     assert list(pipeline.predict_files(paths[:2], read, predict, lambda *_: "", False)) == ["", ""]
     assert seen == [not large, True]
+
+
+def test_a_thread_reads_laz_as_the_main_one_does(tmp_path):
+    las = laspy.create(point_format=6)
+    las.x, las.y, las.z = np.random.default_rng(0).uniform(0, 99, (3, 60_000))
+    las.write(whole := tmp_path / "whole.laz")
+    data = bytearray(whole.read_bytes())
+    (damaged := tmp_path / "cut.laz").write_bytes(data[: len(data) // 2])
+    with ThreadPoolExecutor(1) as pool:
+        np.testing.assert_array_equal(
+            pool.submit(read_points, whole).result().xyz, read_points(whole).xyz
+        )
+        with pytest.raises(ValueError, match=r"cut\.laz: truncated"):
+            pool.submit(read_points, damaged).result()
