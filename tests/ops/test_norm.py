@@ -2,7 +2,7 @@ import pytest
 import torch
 from comparisons import TOLERANCE, assert_near, assert_same_function, doubles
 
-from mmsparse.ops import Norm, batch_norm_act
+from mmsparse.ops import Norm, batch_norm_act, force_kernels
 from mmsparse.ops.reference import layers as reference
 
 
@@ -29,6 +29,25 @@ def test_equals_torch(device, residual, relu, training, shape, dtype):
     assert_same_function(got, ours, want * (got > 0) if relu else want, exact, TOLERANCE[dtype])
     assert_near(running, exact_running, 1e-5)
     assert batches == 4 + training
+
+
+@pytest.mark.parametrize("cuda", ["auto", "turing"])
+@pytest.mark.parametrize("channels", [96, 99])
+@pytest.mark.parametrize("residual", [False, True])
+def test_more_rows_than_shared_memory_holds(gpu, residual, channels, cuda):
+    rows, used = 200_000, 190_001
+    ours = [torch.randn(rows, channels, device=gpu).half() for _ in range(1 + residual)]
+    exact = doubles([x.requires_grad_() for x in ours])
+    count, norm = torch.tensor([used], dtype=torch.int32, device=gpu), Norm(training=True)
+    grad = torch.randn(rows, channels + 8, device=gpu).half()[:, 8:]  # as that of a `cat`
+    with force_kernels(cuda=cuda):
+        out = batch_norm_act(ours[0], norm, *ours[1:], relu=True, count=count)
+        grads = torch.autograd.grad(out, ours, grad)
+    want = reference.batch_norm_act(exact[0][:used], norm, *(x[:used] for x in exact[1:]))
+    assert_near(out[:used], want.relu(), TOLERANCE[torch.float16])
+    wanted = torch.autograd.grad(want * (out[:used] > 0), exact, grad[:used].double())
+    for got, one in zip(grads, wanted, strict=True):
+        assert_near(got[:used], one[:used], TOLERANCE[torch.float16])
 
 
 def test_a_large_mean_costs_no_precision(kernel_device):

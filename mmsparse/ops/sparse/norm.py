@@ -119,6 +119,8 @@ def norm_backward(
     count: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """The gradients of x, weight, bias and residual."""
+    if not (grad.is_cuda and grad.stride(1) == 1):  # CUDA kernels take a range of columns too
+        grad = grad.contiguous()
     allocate = torch.empty_like if x.shape[0] else torch.zeros_like
     grad_x = allocate(x)
     grad_weight = None if weight is None else allocate(weight)
@@ -159,9 +161,7 @@ class _BatchNormAct(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, out, statistics, weight, bias = ctx.saved_tensors
-        *grads, masked = norm_backward(
-            x, grad.contiguous(), out, statistics, weight, bias, *ctx.mode
-        )
+        *grads, masked = norm_backward(x, grad, out, statistics, weight, bias, *ctx.mode)
         return *grads, masked if ctx.needs_input_grad[3] else None, None, None, None
 
 

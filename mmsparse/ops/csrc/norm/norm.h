@@ -34,6 +34,21 @@ struct NormShape {
   }
 };
 
+// What a channel's parameters and running statistics hold.
+struct ChannelState {
+  double gamma, beta, mean, variance;
+};
+
+// y = (x - mean) * scale + beta.
+struct Normalizer {
+  double mean, scale, beta;
+};
+
+// grad_x = (g - constant - (x - mean) * slope) * scale.
+struct GradTerms {
+  double constant, slope;
+};
+
 struct NormJob : NormShape {
   const void *x, *residual;
   void* out;
@@ -41,34 +56,40 @@ struct NormJob : NormShape {
   int64_t* batches_tracked;
   double momentum, eps;
 
-  // Turns a channel's sums of (x - pivot) and its square into statistics.
-  template <class Sum, class Read, class Write>
-  MMS_INLINE void finish(int c, double pivot, double sum, double squares, Read read,
-                         Write write) const {
+  // Turns a channel's sums of (x - pivot) and its square into statistics. Of the threads that do
+  // so for one channel, one `records` them.
+  template <class Sum, class Write>
+  MMS_INLINE Normalizer finish(int c, const ChannelState& state, double pivot, double sum,
+                               double squares, Write write, bool records = true) const {
     double rows = this->rows.live();
     if (stage == Stage::Sums) {  // pivots differ between processes, so these are sums about zero
       if (!rows) pivot = 0;
-      return write_totals(c, sum + rows * pivot, squares + pivot * (2 * sum + rows * pivot));
+      if (records) write_totals(c, sum + rows * pivot, squares + pivot * (2 * sum + rows * pivot));
+      return {};
     }
     if (stage == Stage::Apply) pivot = 0, read_totals(c, sum, squares, rows);
-    double mean = read(running_mean, 0.0), variance = read(running_var, 1.0);
+    double mean = state.mean, variance = state.variance;
     if (training && rows) {
       const double shift = sum / rows, spread = squares / rows - shift * shift;
-      const double kept_mean = (1 - momentum) * mean, kept_variance = (1 - momentum) * variance;
       mean = pivot + shift;
       variance = spread < 0 ? 0 : spread;
-      // One row has no variance to learn from.
-      if (running_mean.data && rows > 1) write(running_mean, kept_mean + momentum * mean);
-      if (running_var.data && rows > 1)
-        write(running_var, kept_variance + momentum * variance * rows / (rows - 1));
-      if (batches_tracked && c == 0) ++*batches_tracked;
     }
     const double inverse_std = 1 / std::sqrt(variance + eps);
+    const Normalizer normalizer{mean, inverse_std * state.gamma, state.beta};
+    if (!records) return normalizer;
+    if (training && rows > 1) {  // one row has no variance to learn from
+      const double kept = 1 - momentum;
+      if (running_mean.data) write(running_mean, kept * state.mean + momentum * mean);
+      if (running_var.data)
+        write(running_var, kept * state.variance + momentum * variance * rows / (rows - 1));
+    }
+    if (training && rows && batches_tracked && c == 0) ++*batches_tracked;
     Sum* to = static_cast<Sum*>(statistics) + c;
     to[kMean * channels] = Sum(mean);
     to[kInverseStd * channels] = Sum(inverse_std);
-    to[kScale * channels] = Sum(inverse_std * read(gamma, 1.0));
-    to[kBeta * channels] = Sum(read(beta, 0.0));
+    to[kScale * channels] = Sum(normalizer.scale);
+    to[kBeta * channels] = Sum(state.beta);
+    return normalizer;
   }
 };
 
@@ -78,27 +99,23 @@ struct NormGradJob : NormShape {
   const void *x, *grad, *out;
   void *grad_x, *grad_residual;
   ChannelVector grad_gamma, grad_beta;
+  int grad_pitch;  // values from one row of `grad` to the next; on the CPU, `channels`
 
-  // From a channel's sums of g and g * (x - mean), to the two terms of
-  // grad_x = (g - terms[0] - (x - mean) * terms[1]) * scale.
-  template <class Sum, class Write>
-  MMS_INLINE void finish(int c, double sum, double moment, Write write) const {
-    const double inverse_std = static_cast<const Sum*>(statistics)[kInverseStd * channels + c];
+  // The same, from a channel's sums of g and g * (x - mean).
+  template <class Write>
+  MMS_INLINE GradTerms finish(int c, double inverse_std, double sum, double moment, Write write,
+                              bool records = true) const {
     double rows = this->rows.live();
     if (stage == Stage::Apply) {
       read_totals(c, sum, moment, rows);
-    } else {  // as with any parameter, these gradients are of this process's rows alone
+    } else if (records) {  // as with any parameter, these gradients are of this process's rows
+                           // alone
       if (grad_gamma.data) write(grad_gamma, moment * inverse_std);
       if (grad_beta.data) write(grad_beta, sum);
+      if (stage == Stage::Sums) write_totals(c, sum, moment);
     }
-    if (stage == Stage::Sums) return write_totals(c, sum, moment);
-    terms<Sum>()[c] = Sum(training && rows ? sum / rows : 0);
-    terms<Sum>()[channels + c] =
-        Sum(training && rows ? moment * inverse_std * inverse_std / rows : 0);
-  }
-  template <class Sum>
-  MMS_INLINE Sum* terms() const {
-    return static_cast<Sum*>(partials) + int64_t(parts) * 2 * channels;
+    if (!training || !rows) return {};
+    return {sum / rows, moment * inverse_std * inverse_std / rows};
   }
 };
 

@@ -54,10 +54,11 @@ void forward(const Context& context, const NormJob& job) {
         }
       },
       [&](int c, double sum, double squares) {
-        job.finish<T>(
-            c, job.parts ? x[c] : 0, sum, squares,
-            [&](auto& vector, double otherwise) { return read_channel(vector, c, otherwise); },
-            [&](auto& vector, double value) { write_channel(vector, c, value); });
+        const ChannelState state{read_channel(job.gamma, c, 1.0), read_channel(job.beta, c, 0.0),
+                                 read_channel(job.running_mean, c, 0.0),
+                                 read_channel(job.running_var, c, 1.0)};
+        job.finish<T>(c, state, job.parts ? x[c] : 0, sum, squares,
+                      [&](auto& vector, double value) { write_channel(vector, c, value); });
       });
   const T* statistics = static_cast<const T*>(job.statistics);
   const T *mean = statistics + kMean * channels, *scale = statistics + kScale * channels,
@@ -87,6 +88,7 @@ void backward(const Context& context, const NormGradJob& job) {
           *beta = statistics + kBeta * channels;
   T *grad_x = static_cast<T*>(job.grad_x),
     *masked = out ? static_cast<T*>(job.grad_residual) : grad_x;
+  T* terms = static_cast<T*>(job.partials) + int64_t(job.parts) * 2 * channels;
   sum_columns<T>(
       context, job,
       [=, relu = job.relu](int64_t at, T* sum, T* moment) {
@@ -104,10 +106,11 @@ void backward(const Context& context, const NormGradJob& job) {
         add([](int) { return T(1); });
       },
       [&](int c, double sum, double moment) {
-        job.finish<T>(c, sum, moment,
-                      [&](auto& vector, double value) { write_channel(vector, c, value); });
+        const GradTerms found =
+            job.finish(c, statistics[kInverseStd * channels + c], sum, moment,
+                       [&](auto& vector, double value) { write_channel(vector, c, value); });
+        terms[c] = T(found.constant), terms[channels + c] = T(found.slope);
       });
-  const T* terms = job.terms<T>();
   for_each_row(context, job, [=](int64_t at) {
 #pragma omp simd
     for (int c = 0; c < channels; ++c)
