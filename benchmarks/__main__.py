@@ -40,6 +40,7 @@ GPU_SUITES: dict[str, Any] = {
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,
     "gpu-layers": layers.gpu_layers,
+    "float32-layers": layers.float32_layers,
     "maps": layers.maps,
     "kernel-limits": layers.kernel_limits,
     "bandwidth": bandwidth.bandwidth,

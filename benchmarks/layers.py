@@ -24,9 +24,9 @@ SUBMANIFOLD = KernelSpec.make("submanifold", 3, 3)
 class Layer:
     """A 3x3x3 submanifold convolution whose map is already built."""
 
-    def __init__(self, api: Any, batch: Batch, channels: int) -> None:
+    def __init__(self, api: Any, batch: Batch, channels: int, half: bool = True) -> None:
         torch.manual_seed(0)
-        dtype = torch.float16 if batch.coords.is_cuda else torch.float32
+        dtype = torch.float16 if half and batch.coords.is_cuda else torch.float32
         self.features, self.grad = torch.randn(2, len(batch.coords), channels).to(
             batch.coords.device, dtype
         )
@@ -76,6 +76,22 @@ def gpu_layers(setting: Setting) -> Iterator[Row]:
             row["error"] = max(require_close(row["case"], *two, 0.02) for two in results)
             row["spconv ms"] = gpu_ms(peer.both_ways)
         yield row
+
+
+def float32_layers(setting: Setting) -> Iterator[Row]:
+    """Forward and backward at full precision: this card's way, and that of GeForce cards."""
+    square = torch.randn(4096, 4096, device="cuda")
+    flops_a_ms = 2 * 4096**3 / gpu_ms(lambda _: square @ square, 2)
+    for channels in VOXEL_OF_CHANNELS:
+        layer = Layer(face, _batch(setting, channels, "cuda"), channels, half=False)
+        with ops.force_kernels(cuda="geforce"):
+            plain = gpu_ms(layer.both_ways, 2)
+        yield {
+            "case": f"{channels} channels",
+            "default ms": gpu_ms(layer.both_ways, 2),
+            "geforce ms": plain,
+            "geforce, % of torch.mm": 100 * 6 * layer.pairs() * channels**2 / plain / flops_a_ms,
+        }
 
 
 def _our_map(batch: Batch, spec: KernelSpec, _: int = 0) -> torch.Tensor:

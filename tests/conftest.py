@@ -71,7 +71,10 @@ def seeded():
 
 @pytest.fixture(
     params=["baseline", "avx2", "avx512"]
-    + [pytest.param(f"cuda-{family}", marks=needs_gpu) for family in ("auto", "mma", "turing")]
+    + [
+        pytest.param(f"cuda-{family}", marks=needs_gpu)
+        for family in ("auto", "mma", "geforce", "turing")
+    ]
 )
 def kernel_device(request):
     """A device, with each of its kernel families forced in turn."""

@@ -24,8 +24,9 @@ NO_KERNEL = {
     "select_kernels",
     "selected_kernels",
     "source_digest",
+    "tile_list_words",
 }
-CUDA_ONLY = {"column_sums", "gelu_hidden", "linear_grads", "row_order"}
+CUDA_ONLY = {"column_sums", "gelu_hidden", "linear_grads", "row_order", "tile_lists", "cast_weight"}
 
 
 def entry_points(device):
@@ -50,8 +51,10 @@ def other_paths(m):
     same = random_sites((12, 12, 12), 2, 1100, m.device).kernel_map(
         KernelSpec.make("submanifold", 3, 3, 1, 1)
     )[0]
-    with mock.patch.object(kernel_map, "_LEAST_WORK_TO_SORT", 0):
+    with mock.patch.multiple(kernel_map, _LEAST_WORK_TO_SORT=0, _LEAST_OUTPUT_TO_LIST=0):
         run(ops.sparse_conv, m.learnt(1100, 3), m.learnt(5, 27, 3), same)
+        with torch.autocast(m.device):
+            run(ops.sparse_conv, m.learnt(1100, 8), m.learnt(8, 27, 8), same)
     run(ops.add_layer_norm, *m.learnt(2, 9, 300), m.row_norm(300), None, 0.5)
     layers = (m.learnt(*shape).half() for shape in ((300, 16), (24, 16), (24,), (16, 24), (16,)))
     run(ops.gelu_mlp, *layers, m.ints(290))

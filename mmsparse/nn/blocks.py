@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from ..ops.sparse.conv import forked_conv
 from ..sparse.kernel_spec import PerAxis, Region, per_axis
 from ..sparse.tensor import SparseTensor
 from .conv import SparseConv, SparseConvTranspose, SparseInverseConv, SubMConv
-from .fusion import conv_norm_act, shielded_children
+from .fusion import conv_norm_act, fuse, shielded_children
 from .layer import SparseModule
 from .sequential import SparseSequential
 
@@ -147,6 +148,19 @@ class SparseBasicBlock(SparseModule):
     def forward(self, x: SparseTensor) -> SparseTensor:
         """Returns (N, out_channels) features on the sites of `x` (N, in_channels)."""
         downsample, activation = self.downsample, self.relu
-        hidden = conv_norm_act(x, self.conv1, self.bn1, activation)
+        hidden, x = self._open(x)
         shortcut = x if downsample is None else downsample(x)
         return conv_norm_act(hidden, self.conv2, self.bn2, activation, shortcut.features)
+
+    def _open(self, x: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
+        """The result of the first convolution, norm and activation, and the shortcut's input."""
+        conv = self.conv1
+        if self.training and type(conv) is SubMConv:
+            fused, norm, relu = fuse(conv, self.bn1, self.relu)
+            if fused and norm is not None and relu:
+                kernel_map, hidden = conv.enter(x)
+                hidden.features, handed_on = forked_conv(
+                    x.features, conv.weight, kernel_map, conv.bias, norm, relu
+                )
+                return hidden, x.with_features(handed_on)
+        return conv_norm_act(x, conv, self.bn1, self.relu), x

@@ -40,6 +40,7 @@ def check(kernel_map, inputs, outputs, dtype, tolerance=None):
 @pytest.fixture
 def always_sorted(monkeypatch):
     monkeypatch.setattr(kernel_map_module, "_LEAST_WORK_TO_SORT", 0)
+    monkeypatch.setattr(kernel_map_module, "_LEAST_OUTPUT_TO_LIST", 0)
     monkeypatch.setattr(kernel_map_module, "_SEGMENT_ROWS", 1024)
 
 
@@ -77,10 +78,56 @@ def test_many_blocks_of_uneven_rows(kernel_device, always_sorted, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("channels", CHANNELS, ids=str)
+def test_every_width_from_tile_lists(gpu, always_sorted, channels, dtype):
+    check(make_map(gpu, rows=700), *channels, dtype)
+
+
+def test_tile_lists_with_spare_rows_empty_rows_and_an_epilogue(gpu, always_sorted):
+    table = make_map(gpu, rows=900).table.clone()
+    table[:300] = -1
+    count = table.new_tensor([777])
+    padded, exact = (
+        KernelMap(table, 900, symmetric=True, output_count=count),
+        KernelMap(table[:777], 900),
+    )
+    features, weight, bias = (x.detach() for x in operands(exact, 24, 40, torch.float16))
+    residual = torch.randn(900, 40).to(features)
+    got = sparse_conv(features, weight, padded, bias, residual=residual, relu=True)
+    want = reference.sparse_conv(features.double(), weight.double(), exact, bias.double())
+    assert_near(got[:777], (want + residual[:777]).relu(), TOLERANCE[torch.float16])
+
+
+def test_geforce_cards_multiply_float32_as_it_is(gpu):
+    # The low bits of both factors matter here, and three TF32 products leave their product out.
+    value = 1 + 2.0**-11
+    features, weight = (torch.full(shape, value, device=gpu) for shape in ((1, 1), (1, 1, 1)))
+    kernel_map = KernelMap(torch.zeros(1, 1, dtype=torch.int32, device=gpu), 1)
+    with force_kernels(cuda="geforce"):
+        out = sparse_conv(features, weight.requires_grad_(), kernel_map)
+        out.backward(features)
+    assert out.item() == weight.grad.item() == (features * features).item()
+
+
+@pytest.mark.parametrize("channels", [96, 128])
+def test_the_geforce_tiles_of_large_inputs(gpu, channels):
+    with force_kernels(cuda="geforce"):
+        check(make_map(gpu, rows=28_000, shape=(20, 100, 70)), channels, channels, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("cuda", ["auto", "mma"])
 @pytest.mark.parametrize(
     ("rows", "channels"),
-    [(110_000, 16), (110_000, 32), (110_000, 64), (55_000, 128), (28_000, 192), (28_000, 256)],
+    [
+        (110_000, 16),
+        (110_000, 32),
+        (125_000, 64),
+        (125_000, 96),
+        (55_000, 128),
+        (28_000, 192),
+        (28_000, 256),
+    ],
 )
 def test_the_tiles_of_large_inputs(gpu, cuda, rows, channels, dtype):
     kernel_map = make_map(gpu, rows=rows, shape=(20, 100, rows // 400))
@@ -137,9 +184,9 @@ def test_tf32_follows_torch(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("inputs", [4, 64])
-def test_autocast_keeps_float32_parameters(device, inputs, dtype):
-    kernel_map = make_map(device)
+@pytest.mark.parametrize(("spec", "inputs"), [(SUBM, 4), (SUBM, 64), (DOWN, 72)])
+def test_autocast_keeps_float32_parameters(device, spec, inputs, dtype):
+    kernel_map = make_map(device, spec)
     ours = operands(kernel_map, inputs, 32, torch.float32)
     exact = doubles(ours)
     with torch.autocast(device, dtype):

@@ -12,8 +12,9 @@ def force_kernels(cpu: str | None = None, cuda: str | None = None) -> Iterator[N
 
     Args:
         cpu: "auto", "baseline", "avx2" or "avx512". None keeps the present choice.
-        cuda: "auto", "mma" (no wgmma, as on cards other than Hopper) or "turing" (mma, within the
-            64 KiB of shared memory that sm_75 has). None keeps the present choice.
+        cuda: "auto", "mma" (no wgmma, as on cards other than Hopper), "geforce" (mma, with the
+            plain float32 products and 99 KiB of shared memory of sm_86, 89 and 120) or "turing"
+            (mma, within the 64 KiB that sm_75 has). None keeps the present choice.
 
     Yields:
         Nothing. The earlier choice returns when the block ends.

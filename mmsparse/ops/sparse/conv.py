@@ -31,12 +31,25 @@ def _convolve(
 ) -> Tensor:
     shape, table = weight.shape, kernel_map.table
     order = kernel_map.row_order(shape[0] + shape[-1]) if features.is_cuda else None
-    out = features.new_empty(kernel_map.num_outputs, shape[0] if use == _PLAIN else shape[-1])
+    channels = shape[0] if use == _PLAIN else shape[-1]
+    tiles = None if order is None else kernel_map.tile_lists(features, channels)
+    out = features.new_empty(kernel_map.num_outputs, channels)
     ext.conv(
-        features, weight, use, table, order, kernel_map.output_count, uses_tf32(features), out,
-        bias, *norm[:5], residual, relu,
+        features, weight, use, table, order, tiles, kernel_map.output_count, uses_tf32(features),
+        out, bias, *norm[:5], residual, relu,
     )  # fmt: skip
     return out
+
+
+def _cast_both_ways(
+    weight: Tensor, dtype: torch.dtype, kernel_map: KernelMap
+) -> tuple[Tensor, Tensor]:
+    """The weight in `dtype`, and that of the convolution which gives the input gradient."""
+    outputs, volume, inputs = weight.shape[0], kernel_map.volume, weight.shape[-1]
+    plain = weight.new_empty(outputs, volume, inputs, dtype=dtype)
+    back = plain.new_empty(inputs, volume, outputs)
+    ext.cast_weight(weight, kernel_map.symmetric, plain, back)
+    return plain, back
 
 
 def conv_gradients(
@@ -45,15 +58,17 @@ def conv_gradients(
     grad: Tensor,  # (M, out)
     kernel_map: KernelMap,
     needed: Sequence[bool] = (True, True),
+    other_grad: Tensor | None = None,  # (N, in), to add to that of the features
+    back_weight: Tensor | None = None,  # from _cast_both_ways
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the features and the weight. All tensors must be as kernels take them."""
     grad_features = grad_weight = None
     if needed[0]:
-        grad_features = (
-            _convolve(grad, weight, _MIRRORED, kernel_map)
-            if kernel_map.symmetric
-            else _convolve(grad, weight, _TRANSPOSED, kernel_map.transposed())
-        )
+        symmetric = kernel_map.symmetric
+        way_back = kernel_map if symmetric else kernel_map.transposed()
+        use = _MIRRORED if symmetric else _TRANSPOSED
+        operand = (weight, use) if back_weight is None else (back_weight, _PLAIN)
+        grad_features = _convolve(grad, *operand, way_back, residual=other_grad)
     if needed[1]:
         grad_weight = torch.empty_like(weight)
         pairs, starts = kernel_map.pair_lists()
@@ -91,23 +106,35 @@ class _SparseConv(torch.autograd.Function):
         kernel_map, norm, relu, offsets_first = settings
         ctx.settings = settings
         weight = weight.permute(2, 0, 1) if offsets_first else weight
+        cast, back, shape = weight, None, weight.shape
+        if (
+            features.dtype is not weight.dtype
+            and weight.is_cuda
+            and ctx.needs_input_grad[0]
+            and not (shape[0] % 8 or shape[-1] % 8)
+            and weight.numel() == shape[0] * kernel_map.volume * shape[-1]
+        ):
+            cast, back = _cast_both_ways(weight, features.dtype, kernel_map)
         if norm is None:
-            out = _convolve(features, weight, _PLAIN, kernel_map, bias, _NO_NORM, residual, relu)
-            ctx.save_for_backward(features, weight, out if relu else None)
+            out = _convolve(features, cast, _PLAIN, kernel_map, bias, _NO_NORM, residual, relu)
+            ctx.save_for_backward(features, weight, back, out if relu else None)
             return out
-        sums = _convolve(features, weight, _PLAIN, kernel_map, bias)
+        sums = _convolve(features, cast, _PLAIN, kernel_map, bias)
         out, statistics = norm_forward(sums, norm, residual, relu, kernel_map.output_count)
         kept = out if relu and residual is not None else None
-        ctx.save_for_backward(features, weight, kept, sums, statistics, norm_weight, norm_bias)
+        ctx.save_for_backward(
+            features, weight, back, kept, sums, statistics, norm_weight, norm_bias
+        )
         return out
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad: Tensor, other_grad: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
         kernel_map, norm, relu, offsets_first = ctx.settings
-        features, weight, out, *for_norm = ctx.saved_tensors
+        features, weight, back, out, *for_norm = ctx.saved_tensors
         needed, count = ctx.needs_input_grad, kernel_map.output_count
-        grad = grad.contiguous()
         grad_bias = grad_scale = grad_shift = None
         if norm is not None:
             sums, statistics, scale, shift = for_norm
@@ -115,8 +142,11 @@ class _SparseConv(torch.autograd.Function):
                 sums, grad, out, statistics, scale, shift, norm, relu, count
             )
         else:
+            grad = grad.contiguous()
             grad = grad_residual = grad.masked_fill(out <= 0, 0) if relu else grad
-        grad_features, grad_weight = conv_gradients(features, weight, grad, kernel_map, needed)
+        grad_features, grad_weight = conv_gradients(
+            features, weight, grad, kernel_map, needed, packed(other_grad), back
+        )
         if offsets_first and grad_weight is not None:
             grad_weight = grad_weight.permute(1, 2, 0)
         if needed[2]:
@@ -125,7 +155,15 @@ class _SparseConv(torch.autograd.Function):
         return *grads, grad_residual if needed[5] else None, None
 
 
-_record_conv = direct_apply(_SparseConv)
+class _ForkedConv(_SparseConv):
+    """Also hands its features on, so that its kernel can add the gradient that comes back."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, *others: Any) -> Any:
+        return _SparseConv.forward(ctx, features, *others), features
+
+
+_record_conv, _record_forked_conv = direct_apply(_SparseConv), direct_apply(_ForkedConv)
 
 
 def _output(features: Tensor, weight: Tensor, kernel_map: KernelMap, **_: Any) -> Tensor:
@@ -231,6 +269,32 @@ def sparse_conv(
     if weight.dim() < 3 or features.shape != (kernel_map.num_inputs, weight.shape[-1]):
         raise _refuse(features, weight, kernel_map)
     return _run(features, weight.contiguous(), False, kernel_map, bias, norm, residual, relu)
+
+
+def forked_conv(
+    features: Tensor,
+    weight: Tensor,
+    kernel_map: KernelMap,
+    bias: Tensor | None,
+    norm: Norm,
+    relu: bool,
+) -> tuple[Tensor, Tensor]:
+    """`sparse_conv`, and the features for a shortcut around it, which must not change them.
+
+    The two gradients of the features are then added without a pass of their own.
+    """
+    if not (
+        features.is_cuda
+        and features.requires_grad
+        and norm.training
+        and torch.is_grad_enabled()
+        and not tracing()
+        and features.dtype is (autocast_dtype(features) or weight.dtype)
+        and features.shape == (kernel_map.num_inputs, weight.shape[-1])
+    ):
+        return sparse_conv(features, weight, kernel_map, bias, norm=norm, relu=relu), features
+    tensors = features.contiguous(), weight.contiguous(), packed(bias), norm.weight, norm.bias
+    return _record_forked_conv(*tensors, None, (kernel_map, norm, relu, False))
 
 
 def offsets_first_conv(

@@ -10,16 +10,21 @@ from ..runtime.tracing import Composite, kept_with
 _SEGMENT_ROWS = 1 << 18
 # Below this many table cells times channels, sorting costs more than it saves.
 _LEAST_WORK_TO_SORT = 60_000_000
+# From this many rows, a symmetric map is worth the last byte of its keys.
+_LEAST_ROWS_TO_SORT_FULLY = 1 << 17
+# Below this many output values, listing a sorted table in tiles costs more than it saves.
+_LEAST_OUTPUT_TO_LIST = 3_500_000
 
 
 class _Tensors:
     """What a map shares with its transpose. Lists hold the forward side, then the other."""
 
-    __slots__ = ("counts", "orders", "pair_lists", "rows", "tables")
+    __slots__ = ("counts", "orders", "pair_lists", "rows", "tables", "tile_lists")
 
     def __init__(self, table: Tensor, sources: int, counts: tuple[Tensor | None, ...]) -> None:
         self.tables: list[Tensor | None] = [table, None]
         self.orders: list[Tensor | None] = [None, None]
+        self.tile_lists: list[Tensor | None] = [None, None]
         self.rows = (table.shape[0], sources)
         self.counts = counts
         self.pair_lists: tuple[Tensor, Tensor] | None = None
@@ -179,9 +184,33 @@ class KernelMap(Composite):
         order = self._tensors.orders[self._side]
         if order is None:
             order = self.table.new_empty(self.num_outputs)
-            ext.row_order(self.table, self.output_count, _SEGMENT_ROWS, order)
+            # The first byte of a 3x3x3 kernel's key does most of the good. The others pay only on
+            # a map that several layers share.
+            thorough = self.symmetric and self.num_outputs >= _LEAST_ROWS_TO_SORT_FULLY
+            passes = 3 if thorough or self.volume != 27 else 1 + self.symmetric
+            ext.row_order(self.table, self.output_count, _SEGMENT_ROWS, passes, order)
             self._tensors.orders[self._side] = order
         return order
+
+    def tile_lists(self, features: Tensor, channels: int) -> Tensor | None:
+        """Returns the table in tiles of its `row_order`, each with only the offsets that it uses.
+
+        It is None where that would not pay, for a layer from `features` to `channels` outputs.
+        It pays only on a symmetric map, which several layers and both directions share.
+        """
+        order = self._tensors.orders[self._side]
+        if (
+            order is None
+            or not self.symmetric
+            or self.num_outputs * channels < _LEAST_OUTPUT_TO_LIST
+        ):
+            return None
+        lists = self._tensors.tile_lists[self._side]
+        if lists is None and (words := ext.tile_list_words(features, self.table)):
+            lists = order.new_empty(words)
+            ext.tile_lists(self.table, self.output_count, order, lists)
+            self._tensors.tile_lists[self._side] = lists
+        return lists
 
     def pair_lists(self) -> tuple[Tensor, Tensor]:
         """Returns `pairs` (P, 2) and `starts` (K + 1,), the place of each offset's first pair.

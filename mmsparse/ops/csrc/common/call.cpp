@@ -11,7 +11,7 @@ namespace mmsparse {
 namespace {
 
 constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512"};
-constexpr int kTuringSharedBytes = 64 << 10;
+constexpr int kTuringSharedBytes = 64 << 10, kGeForceSharedBytes = 99 << 10;
 
 Isa widest_isa() {
 #ifdef __x86_64__
@@ -57,8 +57,8 @@ void select_kernels(const std::string& cpu, const std::string& cuda) {
          "' are unknown or too wide for this processor; choose auto, or one of "
          "baseline, avx2 and avx512 up to ",
          kIsaNames[int(widest_isa())]);
-  if (cuda != "auto" && cuda != "mma" && cuda != "turing")
-    fail("CUDA kernels '", cuda, "' are unknown; choose auto, mma or turing");
+  if (cuda != "auto" && cuda != "mma" && cuda != "geforce" && cuda != "turing")
+    fail("CUDA kernels '", cuda, "' are unknown; choose auto, mma, geforce or turing");
   selected_isa = Isa(isa);
   selected_cuda = cuda;
 }
@@ -77,6 +77,8 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), device_(lead.device) {
 #ifdef MMS_WITH_CUDA
   cuda::describe_device(device_, context_);
   if (selected_cuda != "auto") context_.wgmma = false;
+  if (selected_cuda == "geforce")
+    context_.shared_bytes = std::min(context_.shared_bytes, kGeForceSharedBytes);
   if (selected_cuda == "turing") context_.shared_bytes = kTuringSharedBytes;
   context_.stream = host.current_stream(device_);
   previous_device_ = cuda::exchange_device(device_);

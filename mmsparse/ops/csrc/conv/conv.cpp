@@ -37,9 +37,10 @@ char* workspace(Call& call, int64_t bytes) { return bytes ? call.scratch(bytes) 
                               MMS_PICK_SIMD(call.context().isa, bytes)(call.context(), job)))
 
 void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& table,
-          const Tensor& order, const Tensor& count, bool tf32, const Tensor& out,
-          const Tensor& bias, const Tensor& gamma, const Tensor& beta, const Tensor& mean,
-          const Tensor& variance, double eps, const Tensor& residual, bool relu) {
+          const Tensor& order, const Tensor& tiles, const Tensor& count, bool tf32,
+          const Tensor& out, const Tensor& bias, const Tensor& gamma, const Tensor& beta,
+          const Tensor& mean, const Tensor& variance, double eps, const Tensor& residual,
+          bool relu) {
   Call call("sparse_conv", features);
   call.check(use >= 0 && use <= int(WeightUse::Mirrored), "unknown use of the weight");
   ConvJob job{call.floating("features", features), tf32};
@@ -56,6 +57,8 @@ void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& t
   job.rows = call.rows(table, count);
   call.expect_optional("order", order, DType::Int32, {job.table.rows});
   job.order = order.as<int>();
+  call.check(order || !tiles, "tiles need the order that they were listed in");
+  if (tiles) job.tiles = read_tile_lists(call, tiles, job.table);
   job.affine = {call.channel_vector("bias", bias, outputs),
                 call.channel_vector("the norm's weight", gamma, outputs),
                 call.channel_vector("the norm's bias", beta, outputs),
@@ -70,6 +73,26 @@ void conv(const Tensor& features, const Tensor& weight, int use, const Tensor& t
   call.to_fill(out);
   char* scratch = MMS_WORKSPACE(call, conv_workspace_bytes, job);
   MMS_RUN_SIMD(call, conv, job, scratch);
+}
+
+void cast_weight(const Tensor& weight, bool mirrored, const Tensor& plain, const Tensor& back) {
+  Call call("sparse_conv", weight);
+  call.check(call.on_cuda(), "only CUDA kernels cast their weights");
+  const Weight from = read_weight(call, weight);
+  const Weight to{back.data, call.floating("back", back), from.inputs, from.volume, from.outputs};
+  call.expect("plain", plain, to.dtype, {from.outputs, from.volume, from.inputs});
+  call.expect("back", back, to.dtype, {to.outputs, to.volume, to.inputs});
+  call.check((from.inputs | from.outputs) % 8 == 0 &&
+                 (uintptr_t(plain.data) | uintptr_t(back.data)) % 16 == 0,
+             "cast weights need multiples of 8 channels, aligned to 16 bytes");
+  MMS_RUN_CUDA(call, transpose_weight, from, mirrored, to, plain.data);
+}
+
+int64_t tile_list_words(const Tensor& features, const Tensor& table) {
+  const Call call("sparse_conv", features);
+  const Table cells = read_table(call, "table", table);
+  const bool read = call.context().wgmma && size_of(call.floating("features", features)) == 2;
+  return read && cells.volume <= kMostListedOffsets ? TileLists::words(cells) : 0;
 }
 
 void conv_weight_grad(const Tensor& features, const Tensor& grad, const Tensor& pairs,

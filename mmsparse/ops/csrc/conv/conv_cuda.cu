@@ -35,43 +35,78 @@ __global__ void pad_rows_kernel(const Matrix from, DType from_dtype, const Matri
   store_pack(static_cast<T*>(to.data) + row * to.channels + channel, segment);
 }
 
-// to[input, k, output] = from[output, k or its mirror, input], in tiles of 32 x 32.
-template <class T>
-__global__ void transpose_weight_kernel(const Weight from, bool mirrored, const Weight to) {
-  __shared__ Accumulator<T> tile[32][33];
-  const int x = threadIdx.x % 32, k = blockIdx.z, first_input = blockIdx.x * 32,
-            first_output = blockIdx.y * 32;
-  const int from_k = mirrored ? from.volume - 1 - k : k;
+// to[input, k, output] = from[output, k or its mirror, input], in tiles of 64 outputs by 32 inputs.
+// `plain` is optional, and gets `from` in the new type.
+template <class T, class From>
+__global__ void transpose_weight_kernel(const Weight from, bool mirrored, const Weight to,
+                                        T* plain) {
+  __shared__ Accumulator<T> tile[64][33];
+  const int from_k = mirrored ? from.volume - 1 - blockIdx.z : blockIdx.z;
+  constexpr int kValues = 16 / sizeof(T), kWarps = kBlock / 32;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int first_input = blockIdx.x * 32, first_output = blockIdx.y * 64;
+  From held[64 / kWarps] = {};
   MMS_UNROLL
-  for (int y = threadIdx.x / 32; y < 32; y += kBlock / 32) {
-    const bool inside = first_output + y < from.outputs && first_input + x < from.inputs;
-    const int place = ((first_output + y) * from.volume + from_k) * from.inputs + first_input + x;
-    tile[y][x] = inside ? load_as<Accumulator<T>>(from.data, from.dtype, place) : 0;
+  for (int i = 0; i < 64 / kWarps; ++i) {
+    const int output = first_output + i * kWarps + warp, input = first_input + lane;
+    if (output < from.outputs && input < from.inputs)
+      held[i] = static_cast<const From*>(
+          from.data)[(output * from.volume + from_k) * from.inputs + input];
   }
-  __syncthreads();
   MMS_UNROLL
-  for (int y = threadIdx.x / 32; y < 32; y += kBlock / 32)
-    if (first_input + y < to.outputs && first_output + x < to.inputs)
-      static_cast<T*>(to.data)[((first_input + y) * to.volume + k) * to.inputs + first_output + x] =
-          T(tile[x][y]);
+  for (int i = 0; i < 64 / kWarps; ++i) tile[i * kWarps + warp][lane] = Accumulator<From>(held[i]);
+  __syncthreads();
+  for (int i = threadIdx.x; plain && i < 32 * 64 / kValues; i += kBlock) {
+    const int output = i / (32 / kValues), input = i % (32 / kValues) * kValues;
+    Pack<T, kValues> segment;
+    MMS_UNROLL
+    for (int j = 0; j < kValues; ++j) segment[j] = T(tile[output][input + j]);
+    const int place =
+        ((first_output + output) * from.volume + from_k) * from.inputs + first_input + input;
+    if (first_output + output < from.outputs && first_input + input < from.inputs)
+      store_pack(plain + place, segment);
+  }
+  for (int i = threadIdx.x; i < 32 * 64 / kValues; i += kBlock) {
+    const int input = i / (64 / kValues), output = i % (64 / kValues) * kValues;
+    Pack<T, kValues> segment;
+    MMS_UNROLL
+    for (int j = 0; j < kValues; ++j) segment[j] = T(tile[output + j][input]);
+    const int place =
+        ((first_input + input) * to.volume + blockIdx.z) * to.inputs + first_output + output;
+    if (first_input + input < to.outputs && first_output + output < to.inputs)
+      store_pack(static_cast<T*>(to.data) + place, segment);
+  }
 }
 
-// Adds up each offset's partial sums, in a fixed order, two inputs a thread.
+// Adds up each offset's partial sums in a fixed order. A thread takes two inputs of every
+// blockDim.y-th partial sum.
 template <class Sum>
 __global__ void add_partials_kernel(const PairGemm gemm) {
+  __shared__ Pack<Sum, 2> shares[kBlock];
   const Weight& result = gemm.job.result;
   const unsigned inputs = gemm.job.features.channels, size = gemm.job.grad.channels * inputs;
-  const unsigned cell = item_index() * 2, k = blockIdx.y, output = cell / inputs,
-                 input = cell % inputs;
-  if (output >= result.outputs || input >= result.inputs) return;
-  const int end = gemm.first_splits[k + 1];
+  const unsigned cell = (blockIdx.x * blockDim.x + threadIdx.x) * 2, k = blockIdx.y;
+  const unsigned output = cell / inputs, input = cell % inputs;
+  const bool inside = output < result.outputs && input < result.inputs;
+  const int end = inside ? gemm.first_splits[k + 1] : 0;
   Sum first = 0, second = 0;
-#pragma unroll 8
-  for (int split = gemm.first_splits[k]; split < end; ++split) {
-    const auto two =
-        load_pack<2>(static_cast<const Sum*>(gemm.partials) + int64_t(split) * size + cell);
-    first += two[0], second += two[1];
+  for (int split = gemm.first_splits[k] + threadIdx.y; split < end; split += 8 * blockDim.y) {
+    Pack<Sum, 2> held[8] = {};
+    MMS_UNROLL
+    for (int i = 0; i < 8; ++i)
+      if (const int64_t own = split + i * blockDim.y; own < end)
+        held[i] = load_pack<2>(static_cast<const Sum*>(gemm.partials) + own * size + cell);
+    MMS_UNROLL
+    for (int i = 0; i < 8; ++i) first += held[i][0], second += held[i][1];
   }
+  if (blockDim.y > 1) {
+    shares[threadIdx.y * blockDim.x + threadIdx.x] = {{first, second}};
+    __syncthreads();
+    if (threadIdx.y) return;
+    for (int other = blockDim.x + threadIdx.x; other < kBlock; other += blockDim.x)
+      first += shares[other][0], second += shares[other][1];
+  }
+  if (!inside) return;
   const int place = (output * result.volume + k) * result.inputs + input;
   store_as(result.data, result.dtype, place, first);
   if (input + 1 < result.inputs) store_as(result.data, result.dtype, place + 1, second);
@@ -116,12 +151,8 @@ Weight staged_weight(const Context& context, const ConvJob& job, Carver& carver)
     return to;
   }
   to.data = carver.take(int64_t(to.outputs) * to.volume * to.inputs * size_of(job.dtype));
-  const dim3 grid(ceil_div(to.outputs, 32), ceil_div(to.inputs, 32), to.volume);
   if (carver.workspace)
-    dispatch_floating(job.dtype, [&](auto zero) {
-      transpose_weight_kernel<decltype(zero)>
-          <<<grid, kBlock, 0, stream_of(context)>>>(from, job.use == WeightUse::Mirrored, to);
-    });
+    transpose_weight(context, from, job.use == WeightUse::Mirrored, to, nullptr);
   return to;
 }
 
@@ -140,6 +171,14 @@ ConvJob staged(const Context& context, ConvJob job, Carver& carver) {
   return job;
 }
 
+void multiply(const Context& context, const ConvJob& job) {
+#ifdef MMS_WITH_WGMMA
+  if (uses_wgmma(context, job.dtype))
+    return job.tiles.masks ? listed_gemm_wgmma(context, job) : implicit_gemm_wgmma(context, job);
+#endif
+  implicit_gemm_mma(context, job);
+}
+
 PairGemm staged(const Context& context, WeightGradJob job, Carver& carver, PairGemmKernel& kernel) {
   job.features = segmented(context, job.features, job.dtype, job.dtype, carver);
   job.grad = segmented(context, job.grad, job.dtype, job.dtype, carver);
@@ -155,6 +194,18 @@ PairGemm staged(const Context& context, WeightGradJob job, Carver& carver, PairG
 
 }  // namespace
 
+void transpose_weight(const Context& context, const Weight& from, bool mirrored, const Weight& to,
+                      void* plain) {
+  const dim3 grid(ceil_div(to.outputs, 32), ceil_div(to.inputs, 64), to.volume);
+  dispatch_floating(to.dtype, [&](auto zero) {
+    dispatch_floating(from.dtype, [&](auto stored) {
+      using T = decltype(zero);
+      transpose_weight_kernel<T, decltype(stored)>
+          <<<grid, kBlock, 0, stream_of(context)>>>(from, mirrored, to, static_cast<T*>(plain));
+    });
+  });
+}
+
 int64_t conv_workspace_bytes(const Context& context, const ConvJob& job) {
   Carver carver;
   staged(context, job, carver);
@@ -164,10 +215,7 @@ int64_t conv_workspace_bytes(const Context& context, const ConvJob& job) {
 void conv(const Context& context, const ConvJob& job, char* workspace) {
   Carver carver{workspace};
   const ConvJob ready = staged(context, job, carver);
-#ifdef MMS_WITH_WGMMA
-  if (uses_wgmma(context, job.dtype)) implicit_gemm_wgmma(context, ready);
-#endif
-  if (!uses_wgmma(context, job.dtype)) implicit_gemm_mma(context, ready);
+  multiply(context, ready);
   if (ready.out.data == job.out.data) return;
   dispatch_floating(job.dtype, [&](auto zero) {
     launch_items(context, trim_rows_kernel<decltype(zero)>,
@@ -187,11 +235,15 @@ void weight_grad(const Context& context, const WeightGradJob& job, char* workspa
   PairGemmKernel kernel;
   const PairGemm gemm = staged(context, job, carver, kernel);
   kernel.launch(context, gemm);
-  const dim3 grid(ceil_div(int64_t(job.result.outputs) * gemm.job.features.channels / 2, kBlock),
-                  job.result.volume);
+  // A small weight has many partial sums, and too few cells to fill the card by itself.
+  const int64_t threads = int64_t(job.result.outputs) * gemm.job.features.channels / 2;
+  int ways = 1;
+  while (ways < 16 && threads * job.result.volume * ways < 1024 * context.multiprocessors)
+    ways *= 2;
+  const dim3 block(kBlock / ways, ways), grid(ceil_div(threads, block.x), job.result.volume);
   const auto add =
       job.dtype == DType::Float64 ? add_partials_kernel<double> : add_partials_kernel<float>;
-  add<<<grid, kBlock, 0, stream_of(context)>>>(gemm);
+  add<<<grid, block, 0, stream_of(context)>>>(gemm);
 }
 
 }  // namespace mmsparse::cuda

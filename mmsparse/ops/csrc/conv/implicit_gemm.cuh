@@ -17,8 +17,8 @@ namespace mmsparse::cuda {
 constexpr int kOutputMultiple = 8;
 void implicit_gemm_mma(const Context& context, const ConvJob& job);
 void implicit_gemm_wgmma(const Context& context, const ConvJob& job);
+void listed_gemm_wgmma(const Context& context, const ConvJob& job);  // for jobs with `tiles`
 
-constexpr int kSliceRows = 64;
 constexpr int kGroupOffsets = 27;  // larger kernels are taken this many offsets at a time
 
 template <class T_, int kSlices_, int kColumns_, int kStages_, int kWarpRows_>
@@ -49,6 +49,9 @@ struct GemmTile {
 
   Sum sums[kWarpRows / 16][kColumns / 2] = {};
 
+  // Brings the sums into the tensor cores' layout.
+  __device__ __forceinline__ void finish() {}
+
   static __device__ __forceinline__ int place_of(uint32_t row) {
     return row - row % kSliceRows + row % kRowStep * kThreadRows + row % kSliceRows / kRowStep;
   }
@@ -67,6 +70,20 @@ struct GemmPlan {
   uint32_t reciprocal;                     // 256 / row_segments, rounded up
   bool affine;
 };
+
+template <class Core>
+GemmPlan plan_gemm(const ConvJob& job) {
+  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T),
+                 segments = row_bytes / 16;
+  return {uint32_t(ceil_div(job.out.channels, Core::kColumns)),
+          row_bytes,
+          segments,
+          job.table.volume * row_bytes,
+          8 / segments,
+          8 % segments,
+          uint32_t(ceil_div(256, segments)),
+          !job.affine.empty()};
+}
 
 // The position of set bit number `n` of `mask`.
 __device__ __forceinline__ int nth_set_bit(uint32_t mask, int n) {
@@ -147,49 +164,102 @@ __device__ __forceinline__ void sum_offset_group(Core& core, typename Core::Shar
     const bool needed = !Core::kSkips || __any_sync(kAllLanes, inside && (slice_mask >> k & 1));
     if (needed) {
       const auto sources = load_pack<Core::kThreadRows>(shared.sources[k] + own_places);
-      const char* from = row_address(static_cast<const char*>(job.features.data), within, 16);
+      const char* from = static_cast<const char*>(job.features.data) + within * 16;
       const int rows = inside ? job.features.rows : 0;
       MMS_UNROLL
       for (int r = 0; r < Core::kThreadRows; ++r)
         copy_segment(rows_to + stage + r * Core::kRowStep * 128,
                      row_address(from, sources[r], plan.row_bytes), in_range(sources[r], rows));
     }
-    const char* from = row_address(weight, k * plan.row_segments + within, 16);
+    const char* from = weight + (k * plan.row_segments + within) * 16;
     MMS_UNROLL
     for (int column = 0; column < Core::kColumns; column += kColumnStep)
       if (int(Core::channel_of(column)) < channels_left)
         copy_segment(weight_to + stage + column * 128,
-                     row_address(from, Core::channel_of(column), plan.weight_pitch), inside);
+                     column ? row_address(from, Core::channel_of(column), plan.weight_pitch) : from,
+                     inside);
     nth += plan.chunk_offsets, within += plan.chunk_segments;
     if (within >= plan.row_segments) ++nth, within -= plan.row_segments;
     return needed;
   });
 }
 
-template <bool kEpilogue, class Core>
-__device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared,
-                                           const ConvJob& job, bool affine, int first_channel) {
+// A channel's value as it is stored. Converting it would wait for it before the next is asked for.
+struct StoredValue {
+  double wide = 0;
+  float single = 0;
+  uint32_t half = 0;
+
+  __device__ __forceinline__ void load(const ChannelVector& vector, int channel) {
+    const int size = !vector.data                     ? 0
+                     : vector.dtype == DType::Float64 ? 8
+                     : vector.dtype == DType::Float32 ? 4
+                                                      : 2;
+    if (size == 8) wide = static_cast<const double*>(vector.data)[channel];
+    if (size == 4) single = static_cast<const float*>(vector.data)[channel];
+    if (size == 2) half = static_cast<const uint16_t*>(vector.data)[channel];
+  }
+  template <class To>
+  __device__ __forceinline__ To as(DType dtype) const {
+    if (dtype == DType::Float64) return To(wide);
+    return dtype == DType::Float32   ? single
+           : dtype == DType::Float16 ? __half2float(__ushort_as_half(half))
+                                     : __uint_as_float(half << 16);
+  }
+};
+
+template <class Core>
+__device__ __forceinline__ void fold_affine(typename Core::Shared& shared, const ConvJob& job,
+                                            int first_channel) {
+  using Sum = typename Core::Sum;
+  const Affine& affine = job.affine;
+  const ChannelVector* const vectors[] = {&affine.bias, &affine.gamma, &affine.beta, &affine.mean,
+                                          &affine.variance};
+  for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel);
+       c += Core::kThreads) {
+    StoredValue stored[5];
+    MMS_UNROLL
+    for (int i = 0; i < 5; ++i) stored[i].load(*vectors[i], first_channel + c);
+    affine.fold(
+        [&](const ChannelVector& vector, Sum otherwise) {
+          MMS_UNROLL
+          for (int i = 0; i < 5; ++i)
+            if (&vector == vectors[i] && vector.data) otherwise = stored[i].as<Sum>(vector.dtype);
+          return otherwise;
+        },
+        shared.scale[c], shared.shift[c]);
+  }
+}
+
+template <bool kEpilogue, class Core, class RowOf>
+__device__ __forceinline__ void write_rows(const Core& core, const typename Core::Shared& shared,
+                                           const ConvJob& job, bool affine, int first_channel,
+                                           RowOf row_of) {
   using T = typename Core::T;
   using Sum = typename Core::Sum;
   constexpr int kRun = Core::kRun, kRuns = Core::kColumns / (4 * kRun),
-                kRunsAtOnce = kRuns % 2 ? 1 : 2;
-  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, own_channel = lane % 4 * kRun;
+                kRunsAtOnce = kRuns % 3 == 0 ? 3 : std::min(kRuns, sizeof(T) == 2 ? 4 : 2);
+  const uint32_t own_channel = threadIdx.x % 4 * kRun;
   const int channels_left = job.out.channels - first_channel - own_channel;
   MMS_UNROLL
   for (int eighth = 0; eighth < Core::kWarpRows / 8; ++eighth) {
-    const int row = shared.rows[Core::place_of(warp * Core::kWarpRows + eighth * 8 + lane / 4)];
+    const int row = row_of(eighth);
     if (row < 0) continue;
     const int64_t start = int64_t(row) * job.out.channels + (first_channel + own_channel);
-    Pack<T, kRun> added[kRunsAtOnce] = {};
+    // As words, or the compiler would give each 16-bit value a register.
+    constexpr int kWords = sizeof(T) * kRun / 4;
+    Pack<uint32_t, kWords> held[kRunsAtOnce];
     MMS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       // Loaded ahead of the stores, which might alias them.
-      if (kEpilogue && job.residual && run % kRunsAtOnce == 0) {
+      if (kEpilogue && run % kRunsAtOnce == 0) {
         MMS_UNROLL
-        for (int i = 0; i < kRunsAtOnce; ++i)
-          if ((run + i) * 4 * kRun < channels_left)
-            added[i] =
-                load_pack<kRun>(static_cast<const T*>(job.residual) + start + (run + i) * 4 * kRun);
+        for (int i = 0; i < kRunsAtOnce; ++i) {
+          const T* from = static_cast<const T*>(job.residual) + start + (run + i) * 4 * kRun;
+          held[i] = {};
+          if (job.residual && (run + i) * 4 * kRun < channels_left)
+            held[i] = load_pack<kWords>(reinterpret_cast<const uint32_t*>(from));
+        }
       }
       Sum values[kRun];
       MMS_UNROLL
@@ -201,16 +271,32 @@ __device__ __forceinline__ void write_tile(const Core& core, const typename Core
         MMS_UNROLL
         for (int i = 0; i < kRun; ++i) values[i] = values[i] * scale[i] + shift[i];
       }
-      Pack<T, kRun> result;
+      Pack<T, kRun> added, result;
+      if constexpr (kEpilogue) {
+        MMS_UNROLL
+        for (int i = 0; i < kWords; ++i) asm volatile("" : "+r"(held[run % kRunsAtOnce][i]));
+        memcpy(&added, &held[run % kRunsAtOnce], sizeof added);
+      }
       MMS_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        const Sum value = kEpilogue ? values[i] + Sum(added[run % kRunsAtOnce][i]) : values[i];
+        const Sum value = kEpilogue ? values[i] + Sum(added[i]) : values[i];
         result[i] = T(kEpilogue && job.relu && value < 0 ? Sum(0) : value);
       }
       if (run * 4 * kRun < channels_left)
         store_pack(static_cast<T*>(job.out.data) + start + run * 4 * kRun, result);
     }
   }
+}
+
+// row_of(n) is this thread's output row in the nth eight of its warp's, or -1.
+template <class Core, class RowOf>
+__device__ __forceinline__ void write_tile(const Core& core, const typename Core::Shared& shared,
+                                           const ConvJob& job, const GemmPlan& plan,
+                                           int first_channel, RowOf row_of) {
+  if (plan.affine || job.residual || job.relu)
+    write_rows<true>(core, shared, job, plan.affine, first_channel, row_of);
+  else
+    write_rows<false>(core, shared, job, false, first_channel, row_of);
 }
 
 template <class Core>
@@ -231,14 +317,7 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
             place = tile * Core::kRows + own_place;
   int row = min(place, live - 1);
   if (job.order) row = __ldg(job.order + row);
-  if (plan.affine)
-    for (int c = threadIdx.x; c < min(Core::kColumns, job.weight.outputs - first_channel);
-         c += Core::kThreads)
-      job.affine.fold(
-          [&](auto& vector, auto otherwise) {
-            return read_channel(vector, first_channel + c, otherwise);
-          },
-          shared.scale[c], shared.shift[c]);
+  if (plan.affine) fold_affine<Core>(shared, job, first_channel);
   if (lane < Core::kWarpRows)
     shared.rows[own_place] = place < live && in_range(row, live) ? row : -1;
   if (!in_range(row, live)) row = 0;
@@ -249,24 +328,15 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
     if (first_offset) __syncthreads();
     sum_offset_group(core, shared, job, plan, row, first_offset, first_channel);
   }
-  if (plan.affine || job.residual || job.relu)
-    write_tile<true>(core, shared, job, plan.affine, first_channel);
-  else
-    write_tile<false>(core, shared, job, false, first_channel);
+  core.finish();
+  write_tile(core, shared, job, plan, first_channel, [&](int eighth) {
+    return shared.rows[Core::place_of(warp * Core::kWarpRows + eighth * 8 + lane / 4)];
+  });
 }
 
 template <class Core>
 void launch_implicit_gemm(const Context& context, const ConvJob& job) {
-  const uint32_t row_bytes = job.features.channels * sizeof(typename Core::T),
-                 segments = row_bytes / 16;
-  const GemmPlan plan{uint32_t(ceil_div(job.out.channels, Core::kColumns)),
-                      row_bytes,
-                      segments,
-                      job.table.volume * row_bytes,
-                      8 / segments,
-                      8 % segments,
-                      uint32_t(ceil_div(256, segments)),
-                      !job.affine.empty()};
+  const GemmPlan plan = plan_gemm<Core>(job);
   launch_with_shared<implicit_gemm_kernel<Core>>(
       context, ceil_div(job.table.rows, Core::kRows) * plan.column_tiles, Core::kThreads,
       sizeof(typename Core::Shared), job, plan);

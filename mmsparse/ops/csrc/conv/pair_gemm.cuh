@@ -151,14 +151,18 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocks)
       reinterpret_cast<const int2*>(job.lists.pairs) + job.lists.start(shared.offset) + skipped;
   // Indices travel twice as far ahead as the rows that they name.
   constexpr int kIndexLead = 2 * kLookAhead<Core>;
-  static_assert(kIndexLead <= kPairRing && Core::kPairs <= Core::kThreads);
+  static_assert(kIndexLead <= kPairRing);
   const auto fetch_indices = [&](uint32_t chunk) {
-    if (threadIdx.x >= Core::kPairs || chunk >= chunks) return;
-    int2* to = &shared.pairs[chunk % kPairRing][threadIdx.x];
-    if (chunk * step + int(threadIdx.x) < count)
-      copy_pair(to, pairs + chunk * step + threadIdx.x);
-    else
-      *to = {-1, -1};
+    MMS_UNROLL
+    for (int first = 0; first < Core::kPairs; first += Core::kThreads) {
+      const int pair = first + threadIdx.x;
+      if (pair >= Core::kPairs || chunk >= chunks) return;
+      int2* to = &shared.pairs[chunk % kPairRing][pair];
+      if (chunk * step + pair < count)
+        copy_pair(to, pairs + chunk * step + pair);
+      else
+        *to = {-1, -1};
+    }
   };
   MMS_UNROLL
   for (int chunk = 0; chunk < kLookAhead<Core>; ++chunk) fetch_indices(chunk);
@@ -200,7 +204,9 @@ PairGemmKernel pair_gemm_kernel_for(const Context& context, const WeightGradJob&
       std::clamp<int>(context.shared_bytes / sizeof(PairGemmShared<Core>), 1, Core::kBlocks);
   const int64_t wave = int64_t(resident) * context.multiprocessors;
   // Each offset rounds its share up, so there should be several splits for each, in whole waves.
-  const int64_t wanted = std::min(4 * volume, volume + 128);
+  // With few pairs, the partial sums of a wide layer cost more than uneven shares do.
+  const int each = job.lists.capacity < 10'000 * int64_t(context.multiprocessors) ? 2 : 4;
+  const int64_t wanted = std::min(each * volume, volume + 128);
   const int splits = int(std::max(wanted, round_up(wanted * tiles, wave) / tiles));
   return {splits, [](const Context& context, const PairGemm& gemm) {
             const int input_tiles = int(ceil_div(gemm.job.features.channels, Core::kInputs));

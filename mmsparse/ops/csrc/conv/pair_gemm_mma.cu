@@ -1,11 +1,12 @@
 // The weight gradient on mma.sync, for every card from sm_75 on and every type.
 #include "conv/pair_gemm.cuh"
+#include "conv/products.cuh"
 
 namespace mmsparse::cuda {
 namespace {
 
 // A square tile on four warps. They quarter a wide tile, and share out the pairs of a narrow one.
-template <class T_, bool kExact, int kWidth, int kHalfPairs, int kStages_>
+template <class T_, Products kProducts, int kWidth, int kHalfPairs, int kStages_>
 struct MmaCore : SyncCore {
   using T = T_;
   using Sum = Accumulator<T>;
@@ -19,6 +20,8 @@ struct MmaCore : SyncCore {
   static constexpr int kStageBytes = 2 * kPairs * kPitch * sizeof(T);
 
   static constexpr bool kSkips = false;
+  // With ordinary instructions, a thread's channels are runs that it reads at once.
+  static constexpr int kOutputRun = std::min(4, kWarpWidth / 8), kInputRun = 4;
 
   Sum sums[kWarpWidth / 16][kWarpWidth / 2] = {};
   const char* stages;
@@ -38,18 +41,28 @@ struct MmaCore : SyncCore {
     return kQuartered ? threadIdx.x / 32 % 2 * kWarpWidth : 0;
   }
 
+  // The nth of a thread's outputs and inputs, within its warp's.
+  static __device__ __forceinline__ int own_output(int n) {
+    if constexpr (kOnTensorCores<T, kProducts>) return n * 8 + threadIdx.x % 32 / 4;
+    return (n / kOutputRun * 8 + fma_lane() / 4) * kOutputRun + n % kOutputRun;
+  }
+  static __device__ __forceinline__ int own_input(int n) {
+    if constexpr (kOnTensorCores<T, kProducts>) return n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2;
+    return (n / kInputRun * 4 + fma_lane() % 4) * kInputRun + n % kInputRun;
+  }
+
   __device__ __forceinline__ void multiply(int stage) {
     const T* own = reinterpret_cast<const T*>(stages + stage) +
                    (kQuartered ? 0 : threadIdx.x / 32 * kWarpPairs * kPitch);
     const T *grad = own + first_output(), *features = own + kPairs * kPitch + first_input();
-    if constexpr (kHasTensorCores<T>) {
+    if constexpr (kOnTensorCores<T, kProducts>) {
       MMS_UNROLL
       for (int pair = 0; pair < kWarpPairs; pair += 32 / sizeof(T))
         on_tensor_cores(grad + pair * kPitch, features + pair * kPitch, threadIdx.x % 32);
     } else {
-#pragma unroll 1
+#pragma unroll(kProducts == Products::Fma ? 4 : 1)
       for (int pair = 0; pair < kWarpPairs; ++pair)
-        with_fma(grad + pair * kPitch, features + pair * kPitch, threadIdx.x % 32);
+        with_fma(grad + pair * kPitch, features + pair * kPitch);
     }
   }
 
@@ -71,6 +84,7 @@ struct MmaCore : SyncCore {
   }
 
   __device__ __forceinline__ void on_tensor_cores(const T* grad, const T* features, int lane) {
+    constexpr bool kExact = kProducts == Products::ThreeTf32;
     uint32_t a[kWarpWidth / 16][4], b[4];
     MMS_UNROLL
     for (int m = 0; m < kWarpWidth / 16; ++m) load_blocks<false>(a[m], grad + m * 16, lane);
@@ -85,13 +99,20 @@ struct MmaCore : SyncCore {
     }
   }
 
-  __device__ __forceinline__ void with_fma(const T* grad, const T* features, int lane) {
+  __device__ __forceinline__ void with_fma(const T* grad, const T* features) {
+    Pack<T, kOutputRun> a[kWarpWidth / 8 / kOutputRun];
     MMS_UNROLL
-    for (int m = 0; m < kWarpWidth / 16; ++m) {
+    for (int m = 0; m < kWarpWidth / 8; m += kOutputRun)
+      a[m / kOutputRun] = load_pack<kOutputRun>(grad + own_output(m));
+    MMS_UNROLL
+    for (int first = 0; first < kWarpWidth / 4; first += kInputRun) {
+      const auto b = load_pack<kInputRun>(features + own_input(first));
       MMS_UNROLL
-      for (int i = 0; i < kWarpWidth / 2; ++i)
-        sums[m][i] += Sum(grad[m * 16 + i / 2 % 2 * 8 + lane / 4]) *
-                      Sum(features[i / 4 * 8 + lane % 4 * 2 + i % 2]);
+      for (int i = 0; i < kWarpWidth / 8 * kInputRun; ++i) {
+        const int m = i / kInputRun, n = first + i % kInputRun;
+        sums[m / 2][n / 2 * 4 + m % 2 * 2 + n % 2] +=
+            Sum(a[m / kOutputRun][m % kOutputRun]) * Sum(b[i % kInputRun]);
+      }
     }
   }
 
@@ -100,14 +121,13 @@ struct MmaCore : SyncCore {
   __device__ __forceinline__ void for_each_two(char* spare, Visit visit) const {
     static_assert(kQuartered || 4 * kWidth * kWidth * sizeof(Sum) <= kStages * kStageBytes);
     auto* shares = reinterpret_cast<Pack<Sum, 2>(*)[kWidth * kWidth / 2]>(spare);
-    const int lane = threadIdx.x % 32;
     if constexpr (!kQuartered) __syncthreads();
     MMS_UNROLL
     for (int m = 0; m < kWarpWidth / 16; ++m) {
       MMS_UNROLL
       for (int i = 0; i < kWarpWidth / 2; i += 2) {
-        const int output = first_output() + m * 16 + i / 2 % 2 * 8 + lane / 4,
-                  input = first_input() + i / 4 * 8 + lane % 4 * 2;
+        const int output = first_output() + own_output(m * 2 + i / 2 % 2),
+                  input = first_input() + own_input(i / 4 * 2);
         if constexpr (kQuartered)
           visit(output, input, sums[m][i], sums[m][i + 1]);
         else
@@ -126,26 +146,31 @@ struct MmaCore : SyncCore {
   }
 };
 
-template <class T, bool kExact>
+template <class T, Products kProducts>
 PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
   const int widest = std::max(job.features.channels, job.grad.channels);
   const int narrowest = std::min(job.features.channels, job.grad.channels);
-  if constexpr (sizeof(T) == 2) {
-    if (widest <= 16) return pair_gemm_kernel_for<MmaCore<T, false, 16, 128, 3>>(context, job);
-    if (narrowest > 64) return pair_gemm_kernel_for<MmaCore<T, false, 128, 32, 3>>(context, job);
+  if constexpr (sizeof(T) == 2 || kProducts == Products::Fma) {
+    if (widest <= 16) return pair_gemm_kernel_for<MmaCore<T, kProducts, 16, 128, 3>>(context, job);
+    if (narrowest > 64)
+      return pair_gemm_kernel_for<MmaCore<T, kProducts, 128, 32, 3>>(context, job);
   }
   if constexpr (sizeof(T) <= 4)
-    if (widest > 32) return pair_gemm_kernel_for<MmaCore<T, kExact, 64, 64, 3>>(context, job);
-  return pair_gemm_kernel_for<MmaCore<T, kExact, 32, 64, 4>>(context, job);
+    if (widest > 32) return pair_gemm_kernel_for<MmaCore<T, kProducts, 64, 64, 3>>(context, job);
+  return pair_gemm_kernel_for<MmaCore<T, kProducts, 32, 64, 4>>(context, job);
 }
 
 }  // namespace
 
 PairGemmKernel choose_pair_gemm_mma(const Context& context, const WeightGradJob& job) {
-  if (job.dtype == DType::Float32 && !job.tf32) return choose_typed<float, true>(context, job);
+  if (job.dtype == DType::Float32 && !job.tf32)
+    return exact_float32_products(context) == Products::Fma
+               ? choose_typed<float, Products::Fma>(context, job)
+               : choose_typed<float, Products::ThreeTf32>(context, job);
   PairGemmKernel kernel;
-  dispatch_floating(job.dtype,
-                    [&](auto zero) { kernel = choose_typed<decltype(zero), false>(context, job); });
+  dispatch_floating(job.dtype, [&](auto zero) {
+    kernel = choose_typed<decltype(zero), Products::Native>(context, job);
+  });
   return kernel;
 }
 

@@ -51,6 +51,41 @@ struct WgmmaCore : AsyncCore<kInFlight> {
   }
 };
 
+// For kWidth channels or fewer. Several pairs lie side by side in a row of 64 channels, so that
+// copies and products are of full width. Their sums are the blocks on the diagonal.
+template <class T, int kWidth, int kRows, int kStages>
+struct PackedCore : WgmmaCore<T, 64, 64, kRows, kStages, 0> {
+  using Whole = WgmmaCore<T, 64, 64, kRows, kStages, 0>;
+  using Whole::Whole;
+  static constexpr int kAbreast = 64 / kWidth;
+  static constexpr int kOutputs = kWidth, kInputs = kWidth, kPairs = kRows * kAbreast;
+
+  static __device__ __forceinline__ int grad_place(int pair, int segment) {
+    return Whole::grad_place(pair / kAbreast, pair % kAbreast * (kWidth / 8) + segment);
+  }
+  static __device__ __forceinline__ int feature_place(int pair, int segment) {
+    return Whole::kPanelBytes + grad_place(pair, segment);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_two(char* spare, Visit visit) const {
+    auto* blocks = reinterpret_cast<float2(*)[kWidth * kWidth / 2]>(spare);
+    __syncthreads();
+    Whole::for_each_two(spare, [&](int output, int input, float first, float second) {
+      if (output / kWidth == input / kWidth)
+        blocks[output / kWidth][(output % kWidth * kWidth + input % kWidth) / 2] = {first, second};
+    });
+    __syncthreads();
+    for (int i = threadIdx.x; i < kWidth * kWidth / 2; i += Whole::kThreads) {
+      float first = 0, second = 0;
+      MMS_UNROLL
+      for (int block = 0; block < kAbreast; ++block)
+        first += blocks[block][i].x, second += blocks[block][i].y;
+      visit(2 * i / kWidth, 2 * i % kWidth, first, second);
+    }
+  }
+};
+
 template <class T, int kOutputs, int kInputs, int kPairs, int kStages, int kInFlight = 0>
 PairGemmKernel kernel(const Context& context, const WeightGradJob& job) {
   return pair_gemm_kernel_for<WgmmaCore<T, kOutputs, kInputs, kPairs, kStages, kInFlight>>(context,
@@ -63,6 +98,10 @@ template <class T>
 PairGemmKernel choose_typed(const Context& context, const WeightGradJob& job) {
   const int inputs = job.features.channels, outputs = job.grad.channels;
   const bool few_pairs = job.lists.capacity < 1500 * context.multiprocessors;
+  if (std::max(inputs, outputs) <= 16)
+    return pair_gemm_kernel_for<PackedCore<T, 16, 64, 4>>(context, job);
+  if (std::max(inputs, outputs) <= 32)
+    return pair_gemm_kernel_for<PackedCore<T, 32, 64, 4>>(context, job);
   if (std::min(inputs, outputs) <= 64 || (few_pairs && outputs <= 128))
     return kernel<T, 64, 64, 128, 3>(context, job);
   if (inputs % 256 == 0 && !few_pairs) return kernel<T, 128, 256, 64, 4, 1>(context, job);

@@ -47,7 +47,14 @@ __device__ __forceinline__ void copy_segment(uint32_t to, const char* from, bool
 // from + row * pitch, in one instruction.
 __device__ __forceinline__ const char* row_address(const char* from, uint32_t row, uint32_t pitch) {
   const char* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(from));
+  // The assembler joins these halves, where it would split mad.wide into three instructions.
+  asm("{\n.reg .u32 low, high;\n"
+      "mov.b64 {low, high}, %3;\n"
+      "mad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high;\n"
+      "mov.b64 %0, {low, high};\n}"
+      : "=l"(address)
+      : "r"(row), "r"(pitch), "l"(from));
   return address;
 }
 

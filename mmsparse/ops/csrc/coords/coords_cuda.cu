@@ -1,6 +1,7 @@
 #include "common/cuda.cuh"
 #include "common/primitives.h"
 #include "coords/coords.h"
+#include "maps/fill.cuh"
 
 namespace mmsparse::cuda {
 namespace {
@@ -26,18 +27,24 @@ __global__ void lookup_kernel(const LookupJob job) {
 
 // Halving an axis rules out the offsets of the wrong parity, which is most of them. The kernels
 // for such rules give each row a few threads, which share out the others.
-constexpr int kRowThreads = 4;
-
 bool halves(const Rule& rule) {
   return rule.divide && std::any_of(rule.stride, rule.stride + kMaxColumns,
                                     [](int stride) { return stride % 2 == 0; });
 }
 
+// Of those threads, a power of two: one for each offset that is left, or two if rows are few.
+int row_thread_bits(const Context& context, const Rule& rule, int rows) {
+  int left = rule.volume, bits = 0;
+  for (const int stride : rule.stride) left = stride % 2 ? left : (left + 1) / 2;
+  while (bits < 2 && 1 << bits < left) ++bits;
+  return bits + (bits && rows < 256 * context.multiprocessors);
+}
+
 // Calls visit(site, row, k). Every thread of the warp must come here.
 template <int W, class Visit>
 __device__ __forceinline__ void for_each_candidate(const Coords& coords, int live, const Rule& rule,
-                                                   Visit visit) {
-  const int lane = threadIdx.x % 32, row = item_index() / kRowThreads;
+                                                   int thread_bits, Visit visit) {
+  const int lane = threadIdx.x % 32, row = item_index() >> thread_bits, threads = 1 << thread_bits;
   const Site<W> site = row < live ? coords.load<W>(row) : Site<W>{};
   for (int first = 0; first < rule.volume; first += 32) {
     const int own = min(first + lane, rule.volume - 1);
@@ -49,32 +56,36 @@ __device__ __forceinline__ void for_each_candidate(const Coords& coords, int liv
       left &= site.at[j] & 1 ? odd : ~odd;
     }
     if (row >= live) continue;
-    MMS_UNROLL
-    for (int i = 1; i < kRowThreads; ++i)
-      if (i <= lane % kRowThreads) left &= left - 1;
+    const auto skip = [&](int count) {
+      MMS_UNROLL
+      for (int i = 0; i < 8; ++i)
+        if (i < count) left &= left - 1;
+    };
+    skip(lane & (threads - 1));
     while (left) {
       visit(site, row, first + __ffs(left) - 1);
-      MMS_UNROLL
-      for (int i = 0; i < kRowThreads; ++i) left &= left - 1;
+      skip(threads);
     }
   }
 }
 
 template <int W>
-__global__ void lookup_halving_kernel(const LookupJob job) {
-  for_each_candidate<W>(job.queries, job.rows.live(), job.rule, [&](Site<W> site, int row, int k) {
-    if (job.rule.step(site, k)) job.record(row, k, job.find(site, SiteIndex::probe_for(site)));
-  });
+__global__ void lookup_halving_kernel(const LookupJob job, int thread_bits) {
+  for_each_candidate<W>(job.queries, job.rows.live(), job.rule, thread_bits,
+                        [&](Site<W> site, int row, int k) {
+                          if (job.rule.step(site, k))
+                            job.record(row, k, job.find(site, SiteIndex::probe_for(site)));
+                        });
 }
 
 // Both proposing kernels also clear the owner bits and their counts, which saves a launch.
 template <int W>
-__global__ void propose_halving_kernel(const SitesJob job) {
+__global__ void propose_halving_kernel(const SitesJob job, int thread_bits) {
   for (int64_t word = item_index(); word <= job.words; word += int64_t(gridDim.x) * kBlock) {
     if (word < job.words) job.owners[word] = 0;
     job.ranks[word] = 0;
   }
-  for_each_candidate<W>(job.coords, job.rows.live(), job.rule,
+  for_each_candidate<W>(job.coords, job.rows.live(), job.rule, thread_bits,
                         [&](const Site<W>& site, int row, int k) { job.propose(site, row, k); });
 }
 
@@ -116,7 +127,7 @@ __global__ void corner_kernel(const CornerJob job) {
 }  // namespace
 
 void build_index(const Context& context, const IndexJob& job) {
-  fill_bytes(context, job.index.entries, 0xff, (int64_t(job.index.mask) + 2) * 8);
+  fill_empty(context, job.index.entries, (int64_t(job.index.mask) + 2) * 8);
   dispatch_columns(job.coords.columns, [&](auto width) {
     launch_items(context, index_kernel<width()>, job.rows.capacity, job);
   });
@@ -125,22 +136,25 @@ void build_index(const Context& context, const IndexJob& job) {
 void neighbor_table(const Context& context, const LookupJob& job) {
   const bool halving = halves(job.rule) && job.mode != Lookup::Mirror;
   if (halving || job.mode != Lookup::Gather)
-    fill_bytes(context, job.table, 0xff, job.cells() * sizeof(int));
-  const int64_t items = int64_t(job.rows.capacity) * (halving ? kRowThreads : job.offsets_to_try());
+    fill_empty(context, job.table, job.cells() * sizeof(int));
+  const int64_t rows = job.rows.capacity;
+  const int bits = row_thread_bits(context, job.rule, job.rows.capacity);
   dispatch_columns(job.queries.columns, [&](auto width) {
-    launch_items(context, halving ? lookup_halving_kernel<width()> : lookup_kernel<width()>, items,
-                 job);
+    if (halving)
+      return launch_items(context, lookup_halving_kernel<width()>, rows << bits, job, bits);
+    launch_items(context, lookup_kernel<width()>, rows * job.offsets_to_try(), job);
   });
 }
 
 void rank_sites(const Context& context, const SitesJob& job, void* scan_workspace) {
   const int64_t entries = int64_t(job.index.mask) + 1;
-  fill_bytes(context, job.index.entries, 0xff, entries * 8);
-  const bool halving = halves(job.rule);
-  const int64_t items = int64_t(job.rows.capacity) * (halving ? kRowThreads : job.rule.volume) + 1;
+  fill_empty(context, job.index.entries, entries * 8);
+  const int64_t rows = job.rows.capacity;
+  const int bits = row_thread_bits(context, job.rule, job.rows.capacity);
   dispatch_columns(job.coords.columns, [&](auto width) {
-    launch_items(context, halving ? propose_halving_kernel<width()> : propose_kernel<width()>,
-                 items, job);
+    if (halves(job.rule))
+      return launch_items(context, propose_halving_kernel<width()>, (rows << bits) + 1, job, bits);
+    launch_items(context, propose_kernel<width()>, rows * job.rule.volume + 1, job);
   });
   launch_items(context, mark_owners_kernel, entries, job);
   exclusive_sum(context, job.ranks, job.ranks, job.words + 1, scan_workspace);

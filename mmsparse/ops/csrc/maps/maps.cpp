@@ -1,7 +1,6 @@
 #include "maps/maps.h"
 
 #include "common/call.h"
-#include "common/primitives.h"
 
 namespace mmsparse {
 
@@ -21,6 +20,14 @@ PairLists read_pair_lists(const Call& call, const Tensor& pairs, const Tensor& s
   return {pairs.as<Pair>(), int(pairs.shape[0]), starts.as<int>()};
 }
 
+TileLists read_tile_lists(const Call& call, const Tensor& tiles, const Table& table) {
+  call.check(table.volume <= kMostListedOffsets, "tiles list at most ", kMostListedOffsets,
+             " offsets");
+  call.expect("tiles", tiles, DType::Int32, {TileLists::words(table)});
+  call.check(uintptr_t(tiles.data) % 16 == 0, "tiles must be aligned to 16 bytes");
+  return {tiles.as<int>(), tiles.as<uint32_t>() + round_up(table.rows, kTileRows) * table.volume};
+}
+
 void transpose_table(const Tensor& table, const Tensor& count, const Tensor& out) {
   Call call("transpose_table", table);
   const Table cells = read_table(call, "table", table);
@@ -35,20 +42,19 @@ void pair_lists(const Tensor& table, const Tensor& count, const Tensor& pairs,
   Call call("pair_lists", table);
   const Table cells = read_table(call, "table", table);
   const PairLists lists = read_pair_lists(call, pairs, starts, cells.volume);
-  const int counts = int(ceil_div(cells.rows, kPairRunRows) * cells.volume + 1);
-  const int64_t count_bytes = round_up(counts * sizeof(int), 256);
-  char* scratch =
-      call.scratch(count_bytes + MMS_IF_CUDA(call, cuda::scan_workspace_bytes(counts), 0));
+  int* counts = call.scratch<int>(MMS_IF_CUDA(call, cuda::pair_count_words(call.context(), cells),
+                                              cpu::pair_count_words(call.context(), cells)));
   const Rows rows = call.rows(table, count);
-  MMS_RUN(call, pair_lists, cells, rows, lists, reinterpret_cast<int*>(scratch),
-          scratch + count_bytes);
+  MMS_RUN(call, pair_lists, cells, rows, lists, counts);
 }
 
-void row_order(const Tensor& table, const Tensor& count, int segment_rows, const Tensor& order) {
+void row_order(const Tensor& table, const Tensor& count, int segment_rows, int passes,
+               const Tensor& order) {
   Call call("row_order", table);
   call.check(call.on_cuda(), "only CUDA kernels order their rows");
   call.check(segment_rows >= 1024, "segments must have at least 1024 rows");
-  OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows,
+  call.check(passes >= 1, "a sort takes at least one pass");
+  OrderJob job{read_table(call, "table", table), call.rows(table, count), segment_rows, passes,
                order.as<int>()};
   call.expect("order", order, DType::Int32, {job.table.rows});
   if (!job.table.rows) return;
@@ -56,6 +62,17 @@ void row_order(const Tensor& table, const Tensor& count, int segment_rows, const
   job.items = call.scratch<uint64_t>(items + call.context().multiprocessors * kOrderDigits / 2);
   job.block_counts = reinterpret_cast<int*>(job.items + items);
   MMS_RUN_CUDA(call, row_order, job);
+}
+
+void tile_lists(const Tensor& table, const Tensor& count, const Tensor& order,
+                const Tensor& tiles) {
+  Call call("tile_lists", table);
+  call.check(call.on_cuda(), "only CUDA kernels work in tiles");
+  const Table cells = read_table(call, "table", table);
+  call.expect("order", order, DType::Int32, {cells.rows});
+  const TileLists lists = read_tile_lists(call, tiles, cells);
+  const Rows rows = call.rows(table, count);
+  MMS_RUN_CUDA(call, tile_lists, cells, rows, order.as<int>(), lists);
 }
 
 }  // namespace mmsparse

@@ -6,6 +6,9 @@
 
 namespace mmsparse::cpu {
 
+// Pairs are counted for each offset in each run of this many rows.
+constexpr int kPairRunRows = 256;
+
 void transpose_table(const Context& context, const Table& table, const Rows& rows, int* out,
                      int sources) {
   const int volume = table.volume;
@@ -19,8 +22,12 @@ void transpose_table(const Context& context, const Table& table, const Rows& row
   });
 }
 
+int64_t pair_count_words(const Context&, const Table& table) {
+  return ceil_div(table.rows, kPairRunRows) * table.volume + 1;
+}
+
 void pair_lists(const Context& context, const Table& table, const Rows& rows,
-                const PairLists& lists, int* run_counts, void*) {
+                const PairLists& lists, int* run_counts) {
   const int volume = table.volume, runs = int(ceil_div(rows.live(), kPairRunRows));
   parallel_for(context, rows.live(), kPairRunRows, [&](int begin, int end) {
     for (int k = 0; k < volume; ++k) {
