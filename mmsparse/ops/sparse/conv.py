@@ -101,11 +101,10 @@ class _SparseConv(torch.autograd.Function):
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
         residual: Tensor | None,
-        settings: tuple[KernelMap, Norm | None, bool, bool],
+        settings: tuple[KernelMap, Norm | None, bool],
     ) -> Tensor:
-        kernel_map, norm, relu, offsets_first = settings
+        kernel_map, norm, relu = settings
         ctx.settings = settings
-        weight = weight.permute(2, 0, 1) if offsets_first else weight
         cast, back, shape = weight, None, weight.shape
         if (
             features.dtype is not weight.dtype
@@ -132,7 +131,7 @@ class _SparseConv(torch.autograd.Function):
     def backward(
         ctx: Any, grad: Tensor, other_grad: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        kernel_map, norm, relu, offsets_first = ctx.settings
+        kernel_map, norm, relu = ctx.settings
         features, weight, back, out, *for_norm = ctx.saved_tensors
         needed, count = ctx.needs_input_grad, kernel_map.output_count
         grad_bias = grad_scale = grad_shift = None
@@ -147,8 +146,6 @@ class _SparseConv(torch.autograd.Function):
         grad_features, grad_weight = conv_gradients(
             features, weight, grad, kernel_map, needed, packed(other_grad), back
         )
-        if offsets_first and grad_weight is not None:
-            grad_weight = grad_weight.permute(1, 2, 0)
         if needed[2]:
             grad_bias = bias_gradient(grad, count)
         grads = grad_features, grad_weight, grad_bias, grad_scale, grad_shift
@@ -225,7 +222,7 @@ def _fused_op(
     features, weight, residual = features.contiguous(), weight.contiguous(), packed(residual)
     norm = Norm(packed(scale), packed(shift), packed(mean), packed(variance), eps)
     if torch.is_grad_enabled():
-        settings = kernel_map, None if variance is None else norm, relu, False
+        settings = kernel_map, None if variance is None else norm, relu
         return _record_conv(features, weight, packed(bias), *norm[:2], residual, settings)
     return _convolve(features, weight, _PLAIN, kernel_map, packed(bias), norm, residual, relu)
 
@@ -268,7 +265,37 @@ def sparse_conv(
     """
     if weight.dim() < 3 or features.shape != (kernel_map.num_inputs, weight.shape[-1]):
         raise _refuse(features, weight, kernel_map)
-    return _run(features, weight.contiguous(), False, kernel_map, bias, norm, residual, relu)
+    weight = weight.contiguous()
+    dtype = autocast_dtype(features)
+    if dtype is None:
+        if features.dtype is not weight.dtype:
+            raise TypeError(f"features are {features.dtype}, but the weight is {weight.dtype}")
+    elif dtype is not features.dtype:
+        features = features.to(dtype)  # the kernel casts the weight as it stages it
+    if needs_widening(features):
+        with torch.autocast("cpu", enabled=False):
+            out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
+        return _finish(out.to(features.dtype), norm, residual, relu, kernel_map.output_count)
+
+    features = features.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    if residual is not None:
+        residual = residual if residual.dtype is features.dtype else residual.to(features.dtype)
+        residual = residual.contiguous()
+    if norm is not None and not norm.training and norm.running_var is None:
+        raise ValueError("a norm needs running statistics outside training")
+    state = norm or _NO_NORM
+    inputs = features, weight, bias, state.weight, state.bias, residual
+    learns = state.training or (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    )
+    if tracing():
+        if not learns:
+            return _fused_op(features, weight, kernel_map, bias, *state[:5], residual, relu)
+        return _finish(_plain_op(features, weight, kernel_map, bias), norm, residual, relu, None)
+    if learns:
+        return _record_conv(*inputs, (kernel_map, norm, relu))
+    return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)
 
 
 def forked_conv(
@@ -294,7 +321,7 @@ def forked_conv(
     ):
         return sparse_conv(features, weight, kernel_map, bias, norm=norm, relu=relu), features
     tensors = features.contiguous(), weight.contiguous(), packed(bias), norm.weight, norm.bias
-    return _record_forked_conv(*tensors, None, (kernel_map, norm, relu, False))
+    return _record_forked_conv(*tensors, None, (kernel_map, norm, relu))
 
 
 def offsets_first_conv(
@@ -306,21 +333,10 @@ def offsets_first_conv(
     residual: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """`sparse_conv` for MinkowskiEngine's order of axes.
-
-    A kernel whose memory is in (out, K, in) order costs no copy and no node in the graph.
-    """
-    shape = kernel.shape
-    if len(shape) == 2:
-        return offsets_first_conv(features, kernel[None], kernel_map, bias, norm, residual, relu)
-    if len(shape) != 3:
-        raise ValueError(f"kernel must have shape (K, in, out), got {tuple(shape)}")
-    volume, inputs, _ = shape
-    if features.shape == (kernel_map.num_inputs, inputs) and (
-        kernel.stride() == (inputs, 1, volume * inputs)
-    ):
-        return _run(features, kernel, True, kernel_map, bias, norm, residual, relu)
-    weight = kernel.permute(2, 0, 1)
+    """`sparse_conv` for the order of axes that MinkowskiEngine and torchsparse have."""
+    if kernel.dim() not in (2, 3):
+        raise ValueError(f"kernel must have shape (K, in, out), got {tuple(kernel.shape)}")
+    weight = (kernel[None] if kernel.dim() == 2 else kernel).permute(2, 0, 1)
     return sparse_conv(features, weight, kernel_map, bias, norm=norm, residual=residual, relu=relu)
 
 
@@ -332,48 +348,3 @@ def _finish(
         return batch_norm_act(out, norm, residual, relu, count)
     out = out if residual is None else out + residual.to(out.dtype)
     return out.relu() if relu else out
-
-
-def _run(
-    features: Tensor,
-    weight: Tensor,  # contiguous, or so once its last axis is put first if `offsets_first`
-    offsets_first: bool,
-    kernel_map: KernelMap,
-    bias: Tensor | None,
-    norm: Norm | None,
-    residual: Tensor | None,
-    relu: bool,
-) -> Tensor:
-    dtype = autocast_dtype(features)
-    if dtype is None:
-        if features.dtype is not weight.dtype:
-            raise TypeError(f"features are {features.dtype}, but the weight is {weight.dtype}")
-    elif dtype is not features.dtype:
-        features = features.to(dtype)  # the kernel casts the weight as it stages it
-    if needs_widening(features):
-        weight = weight.permute(2, 0, 1) if offsets_first else weight
-        with torch.autocast("cpu", enabled=False):
-            out = sparse_conv(features.float(), weight.float(), kernel_map, widened(bias))
-        return _finish(out.to(features.dtype), norm, residual, relu, kernel_map.output_count)
-
-    features = features.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    if residual is not None:
-        residual = residual if residual.dtype is features.dtype else residual.to(features.dtype)
-        residual = residual.contiguous()
-    if norm is not None and not norm.training and norm.running_var is None:
-        raise ValueError("a norm needs running statistics outside training")
-    state = norm or _NO_NORM
-    inputs = features, weight, bias, state.weight, state.bias, residual
-    learns = state.training or (
-        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    )
-    if tracing():
-        weight = weight.permute(2, 0, 1) if offsets_first else weight
-        if not learns:
-            return _fused_op(features, weight, kernel_map, bias, *state[:5], residual, relu)
-        return _finish(_plain_op(features, weight, kernel_map, bias), norm, residual, relu, None)
-    if learns:
-        return _record_conv(*inputs, (kernel_map, norm, relu, offsets_first))
-    weight = weight.permute(2, 0, 1) if offsets_first else weight
-    return _convolve(features, weight, _PLAIN, kernel_map, bias, state, residual, relu)
