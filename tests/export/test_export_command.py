@@ -98,7 +98,7 @@ def assert_predicted(found, want):
 
 
 def assert_equals_predict(run, checkpoint, device):
-    model = load_model(checkpoint, device=device)
+    model = load_model(checkpoint, device=device, dtype="float32")
     assert len(set(model.predict(clouds()[0]).labels)) > 1
     for points in clouds():
         assert_predicted(run(torch.from_numpy(points).to(device)), model.predict(points))
