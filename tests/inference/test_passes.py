@@ -123,7 +123,7 @@ def test_any_array_is_encoded_alike_and_left_as_it_was(checkpoints, device, name
 def test_a_fault_names_its_cloud(checkpoints, device):
     model, wide = load_model(checkpoints["minkunet"], device=device), cloud(200)
     wide[0, 0] = 1e7
-    with pytest.raises(ValueError, match=r"'b' spans \d+ voxels"):
+    with pytest.raises(ValueError, match=r"b spans \d+ voxels"):
         model.predict([cloud(300), wide], ["a", "b"])
     with pytest.raises(ValueError, match="the cloud at index 1 lies more than"):
         model.predict([cloud(300), cloud(300) + 1e6])

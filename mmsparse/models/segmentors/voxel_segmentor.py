@@ -137,7 +137,7 @@ class VoxelSegmentor(Model):
         for name, extent in zip(batch.ids, extents, strict=True):
             if not np.isfinite(extent).all():
                 raise ValueError(f"sample {name} has points that are not finite")
-            self._check_extent(repr(name), extent.max())
+            self._check_extent(f"sample {name}", extent.max())
         return low, extents
 
     def _check_extent(self, name: str, voxels: float) -> None:
