@@ -8,6 +8,7 @@ from mmsparse.io.fields import AXES, one_unit, plain_name, unit
 BOX = ("x", "y", "z", "dx", "dy", "dz", "yaw")
 _CENTRES = {axis: (f"c{axis}", f"center_{axis}", f"centre_{axis}") for axis in AXES}
 _CLASS = ("class", "name", "label", "type", "category", "class_name", "category_name", "class_id")
+_ID = ("track_id", "obj_id", "object_id", "instance_id", "id")
 _NAMES = {
     "x": ("x", *_CENTRES["x"]),
     "y": ("y", *_CENTRES["y"]),
@@ -30,7 +31,7 @@ _PLACE = re.compile(r"[, ]*(bottom|center|centre)[, ]*")  # as in `z (centre, m)
 
 
 class Layout(NamedTuple):
-    columns: dict[str, int]  # of "class", BOX, and any other keys of _NAMES
+    columns: dict[str, int]  # of "class", "id", BOX, and any other keys of _NAMES
     box_z: str | None = None
     yaw_unit: str | None = None
 
@@ -45,6 +46,8 @@ def layout_of(where: str, cells: list[str]) -> Layout:
             "read only with all of KITTI's 15 columns, in their order.)"
         )
     columns = {"class": next(names.index(name) for name in _CLASS if name in names)}
+    if ids := [names.index(name) for name in _ID if name in names]:
+        columns["id"] = ids[0]
     for index, name in enumerate(names):
         if (role := _ROLES.get(name)) and columns.setdefault(role, index) != index:
             raise ValueError(f"{where}: both {names[columns[role]]} and {name} give {role}")

@@ -1,8 +1,10 @@
 """Boxes in JSON: labelCloud's, SUSTechPOINTS' and our own."""
 
 import functools
+import hashlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +32,19 @@ class BoxRow(NamedTuple):
     box: Sequence[float]
     score: float | None
     velocity: Sequence[float] | None = None
+    id: int | None = None
+
+
+def track_id(value: object) -> int | None:
+    """A file's id as a number, or None if it is empty or negative.
+
+    Tools let people type any text. That becomes a large number, the same in every file.
+    """
+    text = "" if value is None else str(value).strip()
+    if number := re.fullmatch(r"([+-]?[0-9]{1,15})(\.0*)?", text):
+        return int(number[1]) if int(number[1]) >= 0 else None
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return 10**14 + int.from_bytes(digest[:6], "big") if text else None
 
 
 def check_upright(where: str, roll: float, pitch: float) -> None:
@@ -93,7 +108,8 @@ def read(path: Path, yaw_unit: str | None) -> list[BoxRow]:
         except (ValueError, OverflowError) as error:
             raise ValueError(f"{where}: {error}") from None
         check_upright(where, *box[7:])
-        rows.append(BoxRow(where, str(name), box[:7], score, velocity))
+        track = track_id(_lowered(item).get("obj_id" if parse is _sustech else "id"))
+        rows.append(BoxRow(where, str(name), box[:7], score, velocity, track))
     return rows
 
 
@@ -112,6 +128,7 @@ def dumps(rows: Sequence[BoxRow]) -> str:
         row._replace(velocity=None) if any(map(math.isnan, row.velocity or ())) else row
         for row in rows
     ]
+    rows = [row._replace(id=track_id(row.id)) for row in rows]
     items = (
         {key: value for key, value in row._asdict().items() if key != "where" and value is not None}
         for row in rows

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmsparse.io import kitti, text
 from mmsparse.io.box_headings import BOX, KNOWN, Layout, layout_of
-from mmsparse.io.box_json import BoxRow, check_upright, labelcloud_settings
+from mmsparse.io.box_json import BoxRow, check_upright, labelcloud_settings, track_id
 from mmsparse.io.camera import lidar_yaw
 from mmsparse.io.table import Table
 from mmsparse.io.text_tables import FRACTION, read_table
@@ -37,12 +37,14 @@ def read(path: Path, box_z: str, yaw_unit: str | None) -> list[BoxRow]:
         layout = _plain_layout(table.where(table.rows[0]), rows)
     columns = table.columns(width, rows)
     cells = {role: columns[index] for role, index in layout.columns.items()}
+    ids = cells.pop("id", [None] * len(rows))
     names, numbers = cells.pop("class"), np.transpose(table.numbers(list(cells.values())))
     layout = Layout(layout.columns, layout.box_z or box_z, layout.yaw_unit or yaw_unit)
     boxes = [
         _box(table.where(row), name, dict(zip(cells, values, strict=True)), layout)
         for row, name, values in zip(table.rows, names, numbers.tolist(), strict=True)
     ]
+    boxes = [box._replace(id=track_id(cell)) for box, cell in zip(boxes, ids, strict=True)]
     return boxes if table.heading else list(map(_checked_by_position, boxes))
 
 
@@ -74,7 +76,7 @@ def _calibration_of(path: Path) -> Path:
 def dumps(rows: Sequence[BoxRow]) -> str:
     """KITTI's lines, for a camera that sits on the LiDAR and looks along its x."""
     lines = []
-    for _, name, (x, y, z, length, width, height, yaw), score, _ in rows:
+    for _, name, (x, y, z, length, width, height, yaw), score, *_ in rows:
         turn = (math.pi / 2 - yaw) % (2 * math.pi) - math.pi
         values = [height, width, length, -y, -z, x, turn] + ([] if score is None else [score])
         word = re.sub(r'[\s#/,;|"]', "_", name)

@@ -27,25 +27,44 @@ class Boxes:
         names: The class of each box. It is kept as a list.
         scores: (G,) confidences, or None.
         velocities: (G, 2) speeds along x and y, with NaN for unknown, or None.
+        ids: (G,) int64 track ids, with -1 for a box that has none, or None. An object keeps its id
+            from one cloud to the next.
     """
 
     boxes: np.ndarray
     names: Sequence[str]
     scores: np.ndarray | None = None
     velocities: np.ndarray | None = None
+    ids: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", [str(name) for name in self.names])
         count = len(self.names)
-        for key, shape in (("boxes", (count, 7)), ("scores", (count,)), ("velocities", (count, 2))):
+        shapes = {
+            "boxes": (count, 7),
+            "scores": (count,),
+            "velocities": (count, 2),
+            "ids": (count,),
+        }
+        for key, shape in shapes.items():
             if key == "boxes" or getattr(self, key) is not None:
-                values = np.asarray(getattr(self, key), np.float64)
+                values = np.asarray(getattr(self, key), np.int64 if key == "ids" else np.float64)
                 if values.shape != shape and (count or values.size):
                     raise ValueError(f"{key} must be {shape} for {count} names, not {values.shape}")
                 object.__setattr__(self, key, values.reshape(shape))
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def __getitem__(self, rows: np.ndarray) -> "Boxes":
+        """The boxes at (K,) indices, or where a (G,) mask is true."""
+        rows = np.arange(len(self))[rows]
+        optional = (self.scores, self.velocities, self.ids)
+        return Boxes(
+            self.boxes[rows],
+            [self.names[row] for row in rows],
+            *(None if values is None else values[rows] for values in optional),
+        )
 
 
 def read_boxes(
@@ -82,7 +101,8 @@ def read_boxes(
     boxes[outside, 6] = (boxes[outside, 6] + np.pi) % (2 * np.pi) - np.pi
     scores = _filled([row.score for row in rows], 1.0)  # a box that someone drew is certain
     velocities = _filled([row.velocity for row in rows], (np.nan, np.nan))
-    return Boxes(boxes, [composed(row.name.strip()) for row in rows], scores, velocities)
+    ids = _filled([row.id for row in rows], -1)
+    return Boxes(boxes, [composed(row.name.strip()) for row in rows], scores, velocities, ids)
 
 
 def box_dependencies(path: StrPath) -> list[Path]:
@@ -102,7 +122,8 @@ def write_boxes(path: StrPath, boxes: Boxes) -> None:
     """Writes boxes to a file, whole or not at all.
 
     Args:
-        path: A `.json` file for our JSON, or a `.txt` file for KITTI's lines.
+        path: A `.json` file for our JSON, or a `.txt` file for KITTI's lines, which have no
+            place for velocities and ids.
         boxes: The boxes, in their cloud's frame.
     """
     kind = {".json": box_json, ".txt": box_text}.get(Path(path).suffix.lower())
@@ -110,7 +131,7 @@ def write_boxes(path: StrPath, boxes: Boxes) -> None:
         raise ValueError(f"{path}: boxes are written to .json or .txt")
     columns = (
         [None] * len(boxes) if values is None else values.tolist()
-        for values in (boxes.boxes, boxes.scores, boxes.velocities)
+        for values in (boxes.boxes, boxes.scores, boxes.velocities, boxes.ids)
     )
     places = (f"{path}, box {index + 1}" for index in range(len(boxes)))
     rows = list(map(BoxRow._make, zip(places, boxes.names, *columns, strict=True)))

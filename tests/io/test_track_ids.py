@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+
+from mmsparse.io import Boxes, read_boxes, write_boxes
+
+BOX = [1, 2, 0, 4, 2, 1.5, 0]
+
+
+def test_our_json_keeps_ids(tmp_path):
+    write_boxes(tmp_path / "a.json", Boxes([BOX] * 3, ["Car"] * 3, ids=[7, -1, 0]))
+    items = json.loads((tmp_path / "a.json").read_text())["boxes"]
+    assert [item.get("id") for item in items] == [7, None, 0]
+    assert read_boxes(tmp_path / "a.json").ids.tolist() == [7, -1, 0]
+    write_boxes(tmp_path / "a.json", Boxes([BOX], ["Car"]))
+    assert read_boxes(tmp_path / "a.json").ids is None
+
+
+def test_sustech_ids_may_be_any_text(tmp_path):
+    psr = {key: dict(x=0.1, y=0.1, z=1) for key in ("position", "scale", "rotation")}
+    typed = ["4", 12, "", "red van", "blue van", "red van"]
+    items = [dict(psr=psr, obj_type="Car", obj_id=text) for text in typed]
+    (tmp_path / "a.json").write_text(json.dumps(items))
+    boxes = read_boxes(tmp_path / "a.json")
+    assert boxes.ids[:3].tolist() == [4, 12, -1]
+    assert boxes.ids[3] == boxes.ids[5] != boxes.ids[4]
+    write_boxes(tmp_path / "b.json", boxes)
+    np.testing.assert_array_equal(read_boxes(tmp_path / "b.json").ids, boxes.ids)
+
+
+def test_a_column_of_ids_is_kept(tmp_path):
+    text = "id,Track ID,class,x,y,z,dx,dy,dz,yaw\n1,9,Car,1,2,0,4,2,1,0\n2,,Car,1,2,0,4,2,1,0\n"
+    (tmp_path / "a.csv").write_text(text)
+    assert read_boxes(tmp_path / "a.csv").ids.tolist() == [9, -1]
+
+
+def test_rows_are_picked_with_all_their_columns():
+    boxes = Boxes([BOX] * 3, ["a", "b", "c"], [0.1, 0.2, 0.3], ids=[5, 6, 7])
+    picked = boxes[boxes.scores > 0.15]
+    assert (picked.names, picked.ids.tolist(), picked.velocities) == (["b", "c"], [6, 7], None)
+    with pytest.raises(ValueError, match=r"ids must be \(3,\)"):
+        Boxes([BOX] * 3, ["a", "b", "c"], ids=[5])
