@@ -33,6 +33,7 @@ DEPENDENCIES = (
     ("laspy", "laspy", "LAS and LAZ files", True),
     ("laszip", "laszip", "LAZ files", True),
     ("lazrs", "lazrs", "LAZ files", True),
+    ("pyproj", "pyproj", "the units of LAS and LAZ files", True),
     ("lzf", "python-neo-lzf", "compressed PCD files", True),
     ("tensorboard", "tensorboard", "curves in TensorBoard", False),
     ("nuscenes", "nuscenes-devkit", "scoring on nuScenes, and pins NumPy below 2", False),

@@ -20,17 +20,22 @@ class PointCloud:
         xyz: (N, 3) float64 positions, in the file's units.
         fields: The other values, (N,) each, by lower-case name. They are not rescaled.
         kept: A bool for each row of the file: whether it is among the N.
+        units: The metres in a unit of x and y, and in a unit of z, from the coordinate system of a
+            LAS or LAZ file. None where the file states none, or has degrees.
     """
 
     xyz: np.ndarray
     fields: dict[str, np.ndarray]
     kept: np.ndarray
+    units: tuple[float, float] | None = None
 
     def __len__(self) -> int:
         return len(self.xyz)
 
 
-def make_cloud(path: Path, columns: Columns) -> PointCloud:
+def make_cloud(
+    path: Path, columns: Columns, units: tuple[float, float] | None = None
+) -> PointCloud:
     if missing := [axis for axis in AXES if axis not in columns]:
         found = ", ".join(list(columns)[:20]) or "none"
         raise ValueError(f"{path}: has no field {', '.join(missing)}; its fields are {found}")
@@ -52,4 +57,4 @@ def make_cloud(path: Path, columns: Columns) -> PointCloud:
         for name, values in columns.items()
         if name not in AXES
     }
-    return PointCloud(xyz, fields, kept)
+    return PointCloud(xyz, fields, kept, units)

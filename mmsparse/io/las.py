@@ -16,6 +16,10 @@ from mmsparse.io.limits import blaming
 CHUNK_BYTES = 4 << 20  # memory follows the points that are there, not the header's count
 
 
+def is_las(path: Path) -> bool:
+    return path.suffix.lower() in (".las", ".laz")
+
+
 def read(path: Path) -> Columns:
     layout = read_layout(path)
     fields = read_fields(layout)

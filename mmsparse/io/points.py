@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mmsparse.io import arrays, delimited, las, pcd, ply, scans
 from mmsparse.io.cloud import Columns, PointCloud, make_cloud
+from mmsparse.io.las_crs import read_crs
+from mmsparse.io.las_layout import read_layout
 from mmsparse.utils.files import StrPath
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".asc", ".pts")
@@ -41,7 +43,10 @@ def read_points(
         ValueError: The file is damaged, ambiguous or past the limits. The message names it.
     """
     path = Path(path)
-    return make_cloud(path, read_columns(path, width, usual_width=usual_width))
+    columns = read_columns(path, width, usual_width=usual_width)
+    return make_cloud(
+        path, columns, read_crs(read_layout(path)).units if las.is_las(path) else None
+    )
 
 
 def read_columns(
