@@ -49,7 +49,11 @@ class Placed(NamedTuple):
 
 
 def propose(
-    layout: Layout, reader: Reader, z_is_stated: bool, start: Start | None = None
+    layout: Layout,
+    reader: Reader,
+    z_is_stated: bool,
+    start: Start | None = None,
+    data_type: type[Data] = Data,
 ) -> Proposal:
     """The config for a folder of boxes, with the model of `start` if there is one."""
 
@@ -73,7 +77,8 @@ def propose(
 
     common = np.array(list(counts.values())) >= min(RARE_BOXES, max(counts.values()))
     finest = min(start.voxel_size[:2]) if start else sizes[common, :2].min() / VOXELS_PER_OBJECT
-    encoding = _framing(found, finest, np.hypot(*sizes[:, :2].T).max())
+    longest = np.hypot(*sizes[:, :2].T).max()
+    encoding = Encoding() if data_type.keeps_frame else _framing(found, finest, longest)
     placed = _place(found, encoding, values)
     voxel_size, point_range = _grid(placed, finest, sizes, encoding.block_size, start)
     cell = _cell(start) * voxel_size[0]
@@ -83,7 +88,7 @@ def propose(
     settings = {"block_size": encoding.block_size} if encoding.block_size else settings
     settings |= {"skip_pits": True} if encoding.skip_pits else {}
     settings |= {"label_values": label_values} if label_values else {}
-    data = Data(found, classes, **settings, box_z=reader.box_z, yaw_unit=reader.yaw_unit)
+    data = data_type(found, classes, **settings, box_z=reader.box_z, yaw_unit=reader.yaw_unit)
 
     table: Table = [["class", "boxes", "median points", "length", "width", "height"]]
     for c, name in enumerate(classes):
@@ -108,17 +113,18 @@ def propose(
             classes=classes, **space, in_channels=3 + len(fields), max_voxels=_max_voxels(placed)
         )
         section["bbox_head"] |= _head_settings(start, anchors, placed, moving)
-        model, report = start.text(section), f"{report}\n\n{start.report(section, fields)}"
+        model = start.text(section, data.in_channels)
+        report = f"{report}\n\n{start.report(section, fields)}"
         has_anchors = "anchors" in section["bbox_head"]
     else:
-        model, has_anchors = _small_model(placed, moving), not moving
+        model, has_anchors = _small_model(placed, moving, data.in_channels), not moving
     listed = (
         _anchor_table(anchors)
         if has_anchors
         else f"classes = {literal(classes)}  # others are ignored"
     )
     text = _text(data, listed, voxel_size, point_range, model, bool(start))
-    return Proposal(text, report, preview, data.train.selection.left_out())
+    return Proposal(text, report, preview, data.left_out)
 
 
 def _listed_names(layout: Layout, names: np.ndarray) -> dict[str, str]:
@@ -274,7 +280,7 @@ anchors = {{
 {classes_line("anchors", anchors)}"""
 
 
-def _small_model(placed: Placed, moving: bool) -> str:
+def _small_model(placed: Placed, moving: bool, in_channels: str) -> str:
     head = ['type="AnchorHead"', 'anchors="${anchors}"', "centred=True", "own_class_only=True"]
     if moving:  # only this head predicts velocities
         head = ['type="CenterHead"', "channels=32", "velocity=True"]
@@ -287,7 +293,7 @@ model = dict(
     classes="${{classes}}",
     point_range="${{point_range}}",
     voxel_size="${{voxel_size}}",
-    in_channels=3 + len(fields),
+    in_channels={in_channels},
     max_voxels={_max_voxels(placed)},  # in training
     middle_encoder=dict(
         _norm, type="SparseEncoder", channels=[16, 32, 32], layers=[1, 2, 2], final_channels=16

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmsparse import visualization
-from mmsparse.autoconfig import detection, segmentation
-from mmsparse.autoconfig.start import read_start
+from mmsparse.autoconfig import detection, kitti, segmentation
+from mmsparse.autoconfig.start import Start, read_start
 from mmsparse.autoconfig.survey import choose_reader
+from mmsparse.autoconfig.text import Proposal
 from mmsparse.datasets.folder.layout import find_layout, report_left_out
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION
 from mmsparse.utils.sealed import is_replaceable, write_sealed
@@ -28,9 +29,9 @@ def write_folder_config(
     checkpoint: Path | None = None,
 ) -> tuple[Path, Path, str]:
     """Takes the command's options. Gives the config's path, its preview's, and a report."""
-    layout = find_layout(folder)
-    layout.check_one_cloud_a_name()
-    name = re.sub(r"[^\w-]+", "_", layout.root.resolve().name).strip("_-") or "clouds"
+    kitti_root = kitti.kitti_root(folder)
+    root = kitti_root or folder.expanduser().absolute()
+    name = re.sub(r"[^\w-]+", "_", root.resolve().name).strip("_-") or "clouds"
     path = (out or Path(f"{name}.py")).expanduser()
     if path.suffix != ".py" or path.is_dir():
         raise ValueError(f"--out must be the name of a .py file, not {path}")
@@ -42,23 +43,44 @@ def write_folder_config(
     check_replaceable(preview, "--out")
 
     start = None if checkpoint is None else read_start(checkpoint)
+    if kitti_root:
+        if SEGMENTATION in (task, start and start.task) or label_field or box_z or yaw_unit:
+            raise ValueError(
+                f"{root} is in KITTI's layout, which has boxes in a convention of its own: it "
+                "trains a detector, and takes no --label-field, --box-z or --yaw-unit"
+            )
+        proposal = kitti.propose(root, bin_width, start)
+    else:
+        proposal = _propose(root, start, task, label_field, box_z, yaw_unit, bin_width)
+    write_sealed(path, f"{proposal.text}\n", "init")
+    visualization.draw_cloud(preview, **proposal.preview)
+
+    report_left_out(root, proposal.left_out, list_all)
+    return path, preview, proposal.report
+
+
+def _propose(
+    root: Path,
+    start: Start | None,
+    task: str | None,
+    label_field: str | None,
+    box_z: str | None,
+    yaw_unit: str | None,
+    bin_width: int | None,
+) -> Proposal:
+    layout = find_layout(root)
+    layout.check_one_cloud_a_name()
     if start and start.task == SEGMENTATION and any(one.point_labels for one in layout.frames):
         task = task or SEGMENTATION  # even if the folder has boxes too
     reader = choose_reader(layout, task, label_field, bin_width)
     if start and start.task != reader.task:
         raise ValueError(
-            f"{checkpoint} is for {start.task}, and the labels in {layout.root} are read for "
+            f"{start.source.path} is for {start.task}, and the labels in {root} are read for "
             f"{reader.task}: start from a checkpoint of that task, or choose others with --task"
         )
     if reader.task == DETECTION:
         reader = replace(reader, box_z=box_z or "bottom", yaw_unit=yaw_unit)
-        proposal = detection.propose(layout, reader, z_is_stated=box_z is not None, start=start)
-    elif box_z or yaw_unit:
+        return detection.propose(layout, reader, z_is_stated=box_z is not None, start=start)
+    if box_z or yaw_unit:
         raise ValueError("--box-z and --yaw-unit are for boxes, and these labels are of points")
-    else:
-        proposal = segmentation.propose(layout, reader, start)
-    write_sealed(path, f"{proposal.text}\n", "init")
-    visualization.draw_cloud(preview, **proposal.preview)
-
-    report_left_out(layout.root, proposal.left_out, list_all)
-    return path, preview, proposal.report
+    return segmentation.propose(layout, reader, start)

@@ -53,11 +53,11 @@ class Start:
         """The `model` section with the folder's `own` values, and none that go by the old data."""
         return _without_old_data(self.section, self.model.classes) | own
 
-    def text(self, section: dict[str, Any]) -> str:
+    def text(self, section: dict[str, Any], in_channels: str = "3 + len(fields)") -> str:
         """The lines of a config that give `section` as its model, and load the checkpoint."""
         section = copy.deepcopy(section)
         section |= {name: _Code(f'"${{{name}}}"') for name in _SHARED if name in section}
-        section["in_channels"] = _Code("3 + len(fields)")
+        section["in_channels"] = _Code(in_channels)
         if "anchors" in section.get("bbox_head", {}):
             section["bbox_head"]["anchors"] = _Code('"${anchors}"')
         return f"""\

@@ -87,8 +87,6 @@ def choose_reader(
 ) -> Reader:
     """Boxes if the folder has any, else files of point labels, else a field of the clouds."""
     root, frames = layout.root, layout.frames
-    if (root / "training/label_2").is_dir() and (root / "training/calib").is_dir():
-        raise ValueError(f"{root} is in KITTI's layout, which KittiDataset reads as it is")
     boxed, labelled = any(f.boxes for f in frames), any(f.point_labels for f in frames)
     if label_field and task == DETECTION:
         raise ValueError("--label-field is for segmentation")

@@ -9,6 +9,7 @@ from typing import Any
 
 from mmsparse.autoconfig.survey import Survey
 from mmsparse.config import tree
+from mmsparse.datasets.base import LidarDataset
 from mmsparse.datasets.folder import FolderDataset
 
 _ROUND = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
@@ -51,6 +52,9 @@ def round_size(value: float) -> float:
 class Data:
     """The arguments of the folder's dataset, and the two splits that they give."""
 
+    keeps_frame = False  # whether the dataset cannot recentre clouds or cut them up
+    in_channels = "3 + len(fields)"  # as the model's section has it
+
     def __init__(self, survey: Survey, classes: list[str], **settings: Any) -> None:
         reader, self.root = survey.reader, str(survey.layout.root)
         by_blocks = settings.get("block_size") and survey.too_few_to_split()
@@ -66,7 +70,9 @@ class Data:
                 return FolderDataset(self.root, split, classes, **self.settings, **more)
 
         self.balance = bool(settings.get("block_size"))
-        self.train = dataset("train", balance=self.balance)
+        train = dataset("train", balance=self.balance)
+        self.train: LidarDataset = train
+        self.left_out = train.selection.left_out()
         unit = "blocks" if self.balance else "clouds"
         try:
             self.val_split, held = "val", len(dataset("val"))
@@ -76,7 +82,7 @@ class Data:
                 "too little data to hold any out: scores will be on training data", stacklevel=1
             )
         self.split = f"{len(set(self.train.ids))} {unit} for training, {held} for validation"
-        if kept := len(self.train.selection.frames("test")):
+        if kept := len(train.selection.frames("test")):
             self.split += f"; {kept} more clouds are the test split"
 
     def header(self) -> str:
