@@ -130,6 +130,7 @@ case(ops.points_in_boxes_part, lambda m: (m.boxes(2, 23, 3), m.boxes(2, 4, 7)))
 case(ops.points_in_boxes_cpu, lambda m: (m.boxes(2, 23, 3), m.boxes(2, 4, 7)))
 case(ops.boxes_overlap_bev, lambda m: (m.boxes(9, 7), m.boxes(6, 7)))
 case(ops.nms3d_normal, lambda m: (m.boxes(9, 7), m.data(9), 0.3))
+case(ops.linear_assignment, lambda m: (m.data(2, 9, 6), m.ints(6, 3)))
 case(ops.roiaware_pool3d, lambda m: (m.boxes(4, 7), m.boxes(43, 3), m.learnt(43, 4), (2, 3, 2), 5))
 case(ops.roipoint_pool3d, lambda m: (m.boxes(2, 43, 3), m.learnt(2, 43, 4), m.boxes(2, 4, 7), 5))
 case(
@@ -160,6 +161,10 @@ case(
     "QueryAndGroup",
 )
 case(ops.gather_points, lambda m: (m.learnt(2, 4, 9), m.index(9, 2, 5)))
+case(
+    ops.neighbour_max,
+    lambda m: (m.learnt(9, 4), m.index(9, 5, 3), m.data(5, 3, 3), m.learnt(4, 3), m.learnt(4)),
+)
 case(ops.three_interpolate, lambda m: (m.learnt(2, 4, 9), m.index(9, 2, 5, 3), m.data(2, 5, 3)))
 case(ops.gather_rows, lambda m: (m.learnt(9, 4), m.index(9, 5, 3)))
 case(ops.vector_subtract, lambda m: (m.learnt(5, 4), m.learnt(9, 4), m.index(9, 5, 3)))

@@ -1,6 +1,7 @@
 """Functions on plain tensors, each with a CPU kernel, a CUDA kernel and a twin in `reference`."""
 
 from .assign_score_withk import assign_score_withk
+from .assignment import linear_assignment
 from .attention import steps  # noqa: F401 (exported files may hold its operators)
 from .attention.fused import pair_attention
 from .attention.pairs import PairList
@@ -22,6 +23,7 @@ from .boxes import (
 from .points.curves import serialize
 from .points.frustum import FrustumCells, bev_pool
 from .points.group_points import gather_points, grouping_operation, three_interpolate
+from .points.neighbour_max import neighbour_max
 from .points.query_and_group import QueryAndGroup
 from .points.rois import (
     RoIAwarePool3d,
@@ -97,6 +99,8 @@ __all__ = [
     "instance_norm",
     "knn",
     "linear",
+    "linear_assignment",
+    "neighbour_max",
     "nms3d",
     "nms3d_normal",
     "nms_rotated",

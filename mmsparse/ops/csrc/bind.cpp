@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "assignment/assignment.h"
 #include "attention/attention.h"
 #include "attention/stratified.h"
 #include "bev_pool/bev_pool.h"
@@ -13,6 +14,7 @@
 #include "dense/dense.h"
 #include "grouping/grouping.h"
 #include "maps/maps.h"
+#include "neighbour_max/neighbour_max.h"
 #include "norm/norm.h"
 #include "patches/patches.h"
 #include "pillars/pillars.h"
@@ -177,6 +179,7 @@ PYBIND11_MODULE(_ext, module) {
   module.def("cuda_version", &cuda_version);
   module.def("select_kernels", &select_kernels);
   module.def("selected_kernels", &selected_kernels);
+  bind_assignment(module);
   bind_attention(module);
   bind_bev_pool(module);
   bind_boxes(module);
@@ -187,6 +190,7 @@ PYBIND11_MODULE(_ext, module) {
   bind_layer_norm(module);
   bind_linear(module);
   bind_maps(module);
+  bind_neighbour_max(module);
   bind_norm(module);
   bind_patches(module);
   bind_pillars(module);

@@ -63,3 +63,11 @@ def group_around(
     """QueryAndGroup, after its search."""
     offsets = grouping_operation(xyz.transpose(1, 2), idx) - centres.transpose(1, 2)[..., None]
     return torch.cat((offsets / unit, grouping_operation(features, idx)), 1)
+
+
+def neighbour_max(
+    features: Tensor, rows: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor
+) -> Tensor:
+    rows = rows.long().where((rows >= 0) & (rows < len(features)), -1)
+    grouped = torch.nn.functional.pad(features, (0, 0, 0, 1))[rows]
+    return (grouped + offsets @ weight.T + bias).relu().max(1).values
