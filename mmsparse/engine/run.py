@@ -114,7 +114,7 @@ def evaluate_checkpoint(
     Args:
         config: What `load_config` gives.
         checkpoint: A file that training saved.
-        work_dir: Where to write the scores as metrics.json, if anywhere.
+        work_dir: Where to write the scores and their details as metrics.json, if anywhere.
         check: Refuse clouds that are far from the training data, and boxes that miss their objects.
         dtype: As for `load_model`. An override of `amp` chooses it too.
 
@@ -143,6 +143,7 @@ def evaluate_checkpoint(
         runner.close_log()
         scores = runner.test()
     if record:
+        text = record_text(checkpoint=str(checkpoint), val=scores, details=loop.details)
         with atomic_write(record) as file:
-            file.write(record_text(checkpoint=str(checkpoint), val=scores).encode())
+            file.write(text.encode())
     return scores

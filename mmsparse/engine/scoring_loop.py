@@ -29,6 +29,7 @@ class ScoringLoop(BaseLoop):
         self.stage, self.evaluator = stage, Evaluator(build_section("metric", runner.config.metric))
         self.evaluator.dataset_meta = getattr(dataset, "metainfo", None)
         self.dtype = runner.amp or torch.float32
+        self.details: dict[str, Any] = {}  # the metrics' tables after a test, in the first process
         ranks.check(dataset)
 
     def note_overlap(self, checkpoint: Mapping[str, Any]) -> None:
@@ -61,6 +62,8 @@ class ScoringLoop(BaseLoop):
                 heading = type(metric).__name__ + f" ({metric.note})" * bool(metric.note)
                 rows = [[k, v if isinstance(v, float) else str(v)] for k, v in found.items()]
                 self.runner.logger.info(f"Scores of\n{format_table([[heading, ''], *rows])}")
+            if self.stage == "test" and isinstance(metric, Metric):
+                self.details |= {prefix + k: v for k, v in metric.report_details(own).items()}
             for key in found.keys() & scores:
                 raise ValueError(f"two metrics give {key}: give one of them a prefix")
             scores |= found

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
@@ -14,6 +14,15 @@ from mmsparse.utils.tables import Table, format_table
 
 Record = Mapping[str, Any]
 Scores = dict[str, float]
+
+MOST_LOGGED, LINE_WIDTH = 30, 140  # rows or columns of a detail, and characters
+
+
+class Detail(NamedTuple):
+    """A table that `test` shows below the scores. Its rows are named by their first cells."""
+
+    heading: str
+    table: Table
 
 
 class Metric(BaseMetric):
@@ -76,6 +85,28 @@ class Metric(BaseMetric):
                 heading += f" ({self.note})"
             print_log(f"{heading}\n{format_table(table)}", "current")
         return scores
+
+    def report_details(self, results: list) -> dict[str, dict[str, dict[str, Any]]]:
+        """Logs the start of each table that `compute_details` gives for `results`.
+
+        Returns:
+            The whole tables: each cell by its table's key, its row and its column.
+        """
+        details = {}
+        for key, (heading, table) in self.compute_details(results).items():
+            (_, *columns), *rows = table
+            shown = [row[: MOST_LOGGED + 1] for row in table[: MOST_LOGGED + 1]]
+            cut = "\nThere is more: give --work-dir, and see metrics.json" * (shown != table)
+            prefix = f"{self.prefix}: " if self.prefix else ""
+            print_log(f"{prefix}{heading}\n{format_table(shown, LINE_WIDTH)}{cut}", "current")
+            details[key] = {
+                str(name): dict(zip(map(str, columns), cells, strict=True)) for name, *cells in rows
+            }
+        return details
+
+    def compute_details(self, results: list) -> dict[str, Detail]:
+        """Returns tables of `results` by key, for `test` but not validation. By default none."""
+        return {}
 
     @abstractmethod
     def summarise(self, sample: Record, prediction: Record) -> Any:

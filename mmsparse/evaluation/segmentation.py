@@ -1,20 +1,37 @@
 """Scores for point labels."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 
-from mmsparse.evaluation.base import Metric, Record, Scores
+from mmsparse.evaluation.base import Detail, Metric, Record, Scores
 from mmsparse.registry import METRICS
 from mmsparse.structures.sample import name_of
 from mmsparse.utils.tables import Table
 
+_BLOCK = re.compile(r" block \d+$")  # ends the id of a sample that is a part of a file
+_OF_A_CLASS = ("IoU", "precision", "recall")
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """The cells of a sample's confusion matrix that are not 0."""
+
+    file: str
+    cells: np.ndarray
+    points: np.ndarray
+
 
 @METRICS.register_module()
 class SegmentationMetric(Metric):
-    """IoU of each class, their mean and point accuracy, over all points not labelled -1.
+    """IoU, precision and recall of each class, over all points not labelled -1.
 
-    Keys are `car/IoU`, `mIoU` and `accuracy`. A class that is neither true nor predicted for any
-    such point is left out. A predicted -1 counts as wrong. The table also has the mIoU of always
-    guessing the commonest class.
+    Keys are `mIoU`, `accuracy`, `car/IoU`, `car/precision` and `car/recall`. A score that would be
+    0 / 0 is left out, as all are for a class that is neither true nor predicted. A predicted -1
+    counts as wrong. The table also has the mIoU of always guessing the commonest class.
 
     Args:
         classes: The names of the labels.
@@ -23,33 +40,77 @@ class SegmentationMetric(Metric):
 
     main_score = "mIoU"
 
-    def summarise(self, sample: Record, prediction: Record) -> np.ndarray:
-        """Returns (3, classes) counts of points: by `sample`, by `prediction`, and by both."""
+    def summarise(self, sample: Record, prediction: Record) -> _Counts:
+        """Returns how many points of `sample` have each pair of a true and a `prediction` class."""
         name = name_of(sample)
         truth = self.read_labels(sample, "point_labels", name, lowest=-1)
         predicted = self.read_labels(prediction, "labels", f"the prediction for {name}", lowest=-1)
         if len(predicted) != len(truth):
             raise ValueError(f"{len(predicted)} labels for the {len(truth)} points of {name}")
-        columns = truth, predicted[truth >= 0], truth[truth == predicted]
-        return np.stack([np.bincount(c + 1, minlength=len(self.classes) + 1)[1:] for c in columns])
+        columns = len(self.classes) + 1
+        points = np.bincount((truth * columns + predicted % columns)[truth >= 0])
+        cells = np.flatnonzero(points)
+        return _Counts(_BLOCK.sub("", str(sample.get("id", ""))), cells, points[cells])
 
     def compute_scores(self, results: list) -> tuple[Scores, Table]:
-        """Returns the IoUs and the accuracy of `results`, in percent, and their table."""
-        true, predicted, both = np.sum(results, 0)
+        """Returns the scores of `results`, in percent, and their table."""
+        matrix = self._confusion(results)
+        true = matrix.sum(1)
         if not true.any():
             raise ValueError(f"IoU is undefined: none of the {len(results)} frames has a label")
-        scores: Scores = {}
-        table: Table = [["", "points", "IoU"]]
-        for index, name in enumerate(self.classes):
-            if either := true[index] + predicted[index] - both[index]:
-                scores[f"{name}/IoU"] = float(100 * both[index] / either)
-            table.append([name, f"{true[index]:,}", scores.get(f"{name}/IoU")])
-        overall = {
-            "mIoU": float(np.mean(list(scores.values()))),
-            "accuracy": float(100 * both.sum() / true.sum()),
-        }
-        table.extend([name, "", value] for name, value in overall.items())
+        scores = self._scores(matrix)
+        table: Table = [["", "points", *_OF_A_CLASS]]
+        for name, points in zip(self.classes, true.tolist(), strict=True):
+            table.append([name, points, *(scores.get(f"{name}/{key}") for key in _OF_A_CLASS)])
+        table.extend([name, "", scores[name], "", ""] for name in ("mIoU", "accuracy"))
         # What always guessing the commonest class scores. Its IoU is its share, and the rest is 0.
         guessed = float(100 * true.max() / true.sum() / np.count_nonzero(true))
-        table.append([f"mIoU of always {self.classes[true.argmax()]}", "", guessed])
-        return overall | scores, table
+        table.append([f"mIoU of always {self.classes[true.argmax()]}", "", guessed, "", ""])
+        return scores, table
+
+    def compute_details(self, results: list) -> dict[str, Detail]:
+        """Returns the `confusion` matrix of `results`, and the scores of their `files`."""
+        heading = "Points of each true class (rows), by predicted class (columns)"
+        return {
+            "confusion": Detail(heading, self._confusion_table(results)),
+            "files": Detail("mIoU, accuracy and IoUs by file, worst first", self._files(results)),
+        }
+
+    def _confusion(self, results: Iterable[_Counts]) -> np.ndarray:
+        """(C, C + 1) points by true and by predicted class. The last column is a predicted -1."""
+        matrix = np.zeros((len(self.classes), len(self.classes) + 1), np.int64)
+        for counts in results:
+            matrix.ravel()[counts.cells] += counts.points
+        return matrix
+
+    def _scores(self, matrix: np.ndarray) -> Scores:
+        """Of a confusion matrix that holds at least one point."""
+        true, predicted, both = matrix.sum(1), matrix.sum(0)[:-1], matrix.diagonal()
+        scores: Scores = {}
+        for key, wholes in zip(
+            _OF_A_CLASS, (true + predicted - both, predicted, true), strict=True
+        ):
+            for index in np.flatnonzero(wholes):
+                scores[f"{self.classes[index]}/{key}"] = float(100 * both[index] / wholes[index])
+        mean = float(np.mean([value for key, value in scores.items() if key.endswith("/IoU")]))
+        return {"mIoU": mean, "accuracy": float(100 * both.sum() / true.sum())} | scores
+
+    def _confusion_table(self, results: list[_Counts]) -> Table:
+        matrix, columns = self._confusion(results), [*self.classes, "(no class)"]
+        if not matrix[:, -1].any():
+            matrix, columns = matrix[:, :-1], columns[:-1]
+        rows = zip(self.classes, matrix.tolist(), strict=True)
+        return [["", *columns], *([name, *row] for name, row in rows)]
+
+    def _files(self, results: list[_Counts]) -> Table:
+        by_file = defaultdict(list)
+        for counts in results:
+            by_file[counts.file].append(counts)
+        keys = ["mIoU", "accuracy", *(f"{name}/IoU" for name in self.classes)]
+        rows: list[list] = []
+        for file, parts in by_file.items():
+            matrix = self._confusion(parts)
+            scores = self._scores(matrix) if matrix.any() else {}
+            rows.append([file, int(matrix.sum()), *map(scores.get, keys)])
+        rows.sort(key=lambda row: np.inf if row[2] is None else row[2])
+        return [["", "points", *keys], *rows]

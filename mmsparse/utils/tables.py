@@ -1,16 +1,27 @@
 """Tables for the terminal."""
 
-Table = list[list[str | float | None]]  # the first row is the header
+Cell = str | int | float | None
+Table = list[list[Cell]]  # the first row is the header
 
 
-def format_table(table: Table) -> str:
-    """Aligns the columns: the first to the left, the others to the right."""
-    cells = [
-        ["-" if c is None else f"{c:.2f}" if isinstance(c, float) else c for c in row]
-        for row in table
-    ]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()
-        for name, *rest in cells
-    )
+def format_table(table: Table, width: float = float("inf")) -> str:
+    """Aligns the first column to the left, and the others to the right.
+
+    Columns past `width` characters go on in another table below.
+    """
+    names, *columns = zip(*([_text(cell) for cell in row] for row in table), strict=True)
+    longest = max(map(len, names))
+    first = [name.ljust(longest) for name in names]
+    parts = [first]
+    for column in columns:
+        size = max(map(len, column)) + 2
+        if parts[-1] is not first and len(parts[-1][0]) + size > width:
+            parts.append(first)
+        parts[-1] = [line + cell.rjust(size) for line, cell in zip(parts[-1], column, strict=True)]
+    return "\n\n".join("\n".join(line.rstrip() for line in part) for part in parts)
+
+
+def _text(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.2f}"
+    return "-" if cell is None else f"{cell:,}" if isinstance(cell, int) else cell

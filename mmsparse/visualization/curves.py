@@ -65,6 +65,7 @@ def draw_curves(path: Path, train: Curves | None, val: Curves | None) -> None:
     train, val = train or {}, val or {}
     # Short names are the summaries, and long ones their parts.
     scores = sorted(val, key=lambda name: name.count("/"))
+    scores = [name for name in scores if not name.endswith(("/precision", "/recall"))]
     panels = {
         "Loss": {name: curve for name, curve in train.items() if name not in _NOT_LOSSES},
         "Learning rate": {name: train[name] for name in train.keys() & {"lr"}},

@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -98,10 +99,15 @@ def test_a_parameter_that_one_rank_leaves_unused_gets_the_mean(seen):
 
 
 @pytest.mark.parametrize("length", [1, 3])
-def test_each_sample_is_scored_once(folder, seen, length):
+def test_each_sample_is_scored_once(folder, seen, length, tmp_path):
     config = load_config(segmentor(val_dataset__length=length).source)
-    want = evaluate_checkpoint(config, folder / "whole/latest.pth")
+    want = evaluate_checkpoint(config, folder / "whole/latest.pth", tmp_path)
     assert seen[0][f"scores of {length}"] == seen[1][f"scores of {length}"] == pytest.approx(want)
+    ours, theirs = (
+        json.loads((work_dir / "metrics.json").read_text())["details"]
+        for work_dir in (tmp_path, folder / f"scores{length}")
+    )
+    assert ours == theirs and len(ours["files"]) == length
 
 
 def test_a_run_takes_half_the_steps_and_resumes_exactly(folder, seen):

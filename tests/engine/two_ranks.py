@@ -111,7 +111,8 @@ def main(folder):
     train(faulty(segmentor, None, **SUMMING), folder / "signal", resume=True)
     for length in (1, 3):
         scored = load_config(folder / "whole/config.py", {"val_dataset.length": length})
-        seen[f"scores of {length}"] = evaluate_checkpoint(scored, folder / "whole/latest.pth")
+        checkpoint, work_dir = folder / "whole/latest.pth", folder / f"scores{length}"
+        seen[f"scores of {length}"] = evaluate_checkpoint(scored, checkpoint, work_dir)
     torch.save(seen, folder / f"rank{torch.distributed.get_rank()}.pt")
 
 
