@@ -43,6 +43,10 @@ def add_bin_width(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_topic(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--topic", help="of the clouds, in a recording that has several")
+
+
 def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
     from mmsparse.config.overrides import parse_overrides
 

@@ -7,6 +7,7 @@ from mmsparse.io.fields import LABEL_FIELDS
 from mmsparse.io.labelled_copy import labelled_side_files, labelled_suffix, write_point_labels
 from mmsparse.io.point_labels import POINT_LABEL_SUFFIXES, read_point_labels
 from mmsparse.io.points import POINT_SUFFIXES, read_points
+from mmsparse.io.recording import RecordedFrame, Recording, is_recording
 from mmsparse.io.scans import read_scan
 
 __all__ = [
@@ -16,7 +17,10 @@ __all__ = [
     "POINT_SUFFIXES",
     "Boxes",
     "PointCloud",
+    "RecordedFrame",
+    "Recording",
     "box_dependencies",
+    "is_recording",
     "labelled_side_files",
     "labelled_suffix",
     "read_boxes",

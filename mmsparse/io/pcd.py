@@ -1,24 +1,27 @@
 """PCL's PCD files: ascii, binary and binary_compressed."""
 
 import struct
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io.cloud import Columns
-from mmsparse.io.fields import COLOURS
+from mmsparse.io.cloud import Columns, PointCloud
+from mmsparse.io.fields import AXES, COLOURS
 from mmsparse.io.limits import MAX_COLUMNS, blaming
 from mmsparse.io.records import PADDING, Header, Records
 from mmsparse.io.table import Table
 from mmsparse.io.text import encode
 from mmsparse.io.whole_numbers import check_labels_fit, is_whole, whole_range
+from mmsparse.utils.files import atomic_write
 
 _ENCODINGS = ("ascii", "binary", "binary_compressed")
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f2", "f4", "f8"}
 _LISTS = ("fields", "size", "type", "count")
 _NUMBERS = ("width", "height", "points")
+_FLOAT32_ERROR = 1e-4  # beyond which coordinates are written as float64
 _MOST_LZF_GROWTH = 88  # three bytes stand for at most 264
 
 
@@ -104,11 +107,16 @@ def read(path: Path) -> Columns:
     columns = (
         records.parse(pcd.table()) if pcd.encoding == "ascii" else records.unpack(pcd.packed())
     )
+    sizes = (dtype.itemsize for dtype in records.types)
+    return with_colours(columns, dict(zip(records.names, sizes, strict=True)))
+
+
+def with_colours(columns: Columns, stored_sizes: Mapping[str, int]) -> Columns:
+    """With red, green and blue in place of a field of four bytes that packs them."""
+    columns = dict(columns)
     for name in ("rgb", "rgba"):
-        if name in columns and not columns.keys() & set(COLOURS):
-            dtype = records.types[records.position(name)]
-            if dtype.itemsize == 4:
-                columns |= _unpack_colours(columns.pop(name))
+        if name in columns and stored_sizes[name] == 4 and not columns.keys() & set(COLOURS):
+            columns |= _unpack_colours(columns.pop(name))
     return columns
 
 
@@ -152,6 +160,36 @@ def write(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:
     file.write(
         packed.tobytes() if pcd.encoding == "binary" else _compress(path, packed, field_bytes)
     )
+
+
+def stored_points(cloud: PointCloud) -> np.ndarray:
+    """(N,) little-endian records of x, y, z and the fields of numbers, as PCL and ROS keep them."""
+    single = cloud.xyz.astype(np.float32)
+    precise = np.abs(single - cloud.xyz).max(initial=0) < _FLOAT32_ERROR
+    columns = dict(zip(AXES, (single if precise else cloud.xyz).T, strict=True))
+    for name, values in cloud.fields.items():
+        if values.dtype.kind in "biuf":
+            columns[name] = values.astype(np.uint8) if values.dtype.kind == "b" else values
+    if all(name in columns and columns[name].dtype == np.uint8 for name in COLOURS):
+        red, green, blue = (columns.pop(name).astype(np.uint32) for name in COLOURS)
+        columns["rgb"] = (red << 16 | green << 8 | blue).view(np.float32)
+    layout = [(name, values.dtype.newbyteorder("<")) for name, values in columns.items()]
+    return np.rec.fromarrays(list(columns.values()), layout).view(np.ndarray)
+
+
+def write_cloud(path: Path, cloud: PointCloud) -> None:
+    """Writes a new binary file, whole or not at all."""
+    points = stored_points(cloud)
+    names = points.dtype.names or ()
+    header = (
+        f"# .PCD v0.7 - Point Cloud Data file format\nVERSION 0.7\nFIELDS {' '.join(names)}\n"
+        f"SIZE {' '.join(str(points.dtype[name].itemsize) for name in names)}\n"
+        f"TYPE {' '.join(points.dtype[name].kind.upper() for name in names)}\n"
+        f"COUNT{' 1' * len(names)}\nWIDTH {len(points)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\n"
+        f"POINTS {len(points)}\nDATA binary\n"
+    )
+    with atomic_write(path) as file:
+        file.write(encode(header) + points.tobytes())
 
 
 def _compress(path: Path, packed: np.ndarray, field_bytes: list[int]) -> bytes:
