@@ -5,9 +5,17 @@ import sys
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from mmsparse import __version__
 from mmsparse.cli.errors import describe
 from mmsparse.cli.options import add_bin_width, add_dtype, command_parser
+
+if TYPE_CHECKING:
+    from mmsparse.inference.results import ResultWriter
+
+# Arguments that leave a cloud's result alone, or that count by what they name.
+_NEUTRAL = ("checkpoint", "config", "device", "dtype", "files", "list", "out", "pictures", "redo")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--no-check", action="store_true", help="take input that is far from the training data")
     add("--vote", action="store_true", help="over the copies of model.test_augmentation")
+    add("--redo", action="store_true", help="also the clouds that an earlier run has finished")
     add("--list", action="store_true", help="name every file of a folder that is no cloud")
     add_bin_width(parser)
     add_dtype(parser)
@@ -48,19 +57,52 @@ def _divisor(text: str) -> tuple[str, float]:
 def main(argv: Sequence[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
 
-    from mmsparse.inference import load_model
-    from mmsparse.inference.clouds import find_clouds
-    from mmsparse.inference.results import ResultWriter
+    from mmengine.dist import get_dist_info
 
-    clouds = find_clouds(args.files, args.list)
-    model = load_model(args.checkpoint, args.config, args.device, args.dtype, args.vote)
-    out = args.out.expanduser()
-    writer = ResultWriter(
-        model, clouds, out, args.format, args.min_score, args.pictures, args.bin_width
-    )
-    for outcome in writer.predict_all(dict(args.divide), check=not args.no_check):
-        if isinstance(outcome, str):
-            print(outcome)
-        else:
-            print(f"error: {describe(outcome)}", file=sys.stderr)
+    from mmsparse.engine import ranks
+    from mmsparse.inference.clouds import find_clouds
+    from mmsparse.inference.jobs import share_out
+
+    ranks.join(args.device)
+    rank, processes = get_dist_info()
+    with ranks.together():
+        clouds = find_clouds(args.files, args.list)
+        writer = _writer(args, clouds)
+    with ranks.together():
+        left = writer.resume(args.redo) if rank == 0 else []
+    if rank == 0 and (done := len(clouds) - len(left)):
+        print(f"{args.out}: {done} of {len(clouds)} clouds are done already (--redo repeats them)")
+    share = ranks.gather(share_out(left, processes))[0][rank]
+    # torchrun ends every process as soon as one fails, so each waits for the others.
+    with ranks.together():
+        for outcome in writer.predict(share, dict(args.divide), check=not args.no_check):
+            if isinstance(outcome, str):
+                print(outcome, flush=True)
+            else:
+                print(f"error: {describe(outcome)}", file=sys.stderr)
     return 0
+
+
+def _writer(args: argparse.Namespace, clouds: Sequence[Path]) -> "ResultWriter":
+    from mmsparse.config.run_config import load_config
+    from mmsparse.inference import load_model
+    from mmsparse.inference.box_results import BoxResults
+    from mmsparse.inference.label_results import LabelResults
+    from mmsparse.inference.outputs import Outputs
+    from mmsparse.inference.results import Results, ResultWriter
+    from mmsparse.io.prediction_record import file_digest
+
+    config = load_config(args.config) if args.config else None
+    model = load_model(args.checkpoint, config, args.device, args.dtype, args.vote)
+    outputs = Outputs(args.out.expanduser(), clouds)
+    results: Results
+    if model.task == "detection":
+        results = BoxResults(args.format, args.min_score)
+    elif args.format or args.min_score is not None:
+        raise ValueError("--format and --min-score are for boxes, and this model labels points")
+    else:
+        results = LabelResults(model, outputs, args.bin_width)
+    options = {name: value for name, value in vars(args).items() if name not in _NEUTRAL}
+    weights = file_digest(args.checkpoint.expanduser())
+    settings = repr([__version__, weights, config and config.resolved(), model.dtype, options])
+    return ResultWriter(model, clouds, outputs, results, args.pictures, args.bin_width, settings)

@@ -13,7 +13,7 @@ from mmengine import dist
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from mmsparse.config.run_config import RunConfig
+from mmsparse.config.run_config import choose_device
 from mmsparse.nn.sync_norm import DenseSyncBatchNorm, SparseBatchNorm, SparseSyncBatchNorm, synced
 from mmsparse.utils.network import choose_gloo_interface
 
@@ -21,19 +21,19 @@ T = TypeVar("T")
 _SHARED_ERRORS = (FloatingPointError, ImportError, OSError, ValueError)
 
 
-def join(config: RunConfig) -> None:
+def join(device: str | None) -> None:
     """Joins the process group, if `torchrun` asks for one, and takes this process's GPU."""
     asked = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
     if not asked or dist.is_distributed():
         return
-    if on_gpu := config.torch_device().type == "cuda":
-        here, numbered = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), ":" in str(config.device)
+    if on_gpu := choose_device(device).type == "cuda":
+        here, numbered = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), ":" in str(device)
         if here > (1 if numbered else torch.cuda.device_count()):
             raise ValueError(
                 f"{here} processes need a GPU each: lower --nproc-per-node, or set device to cuda "
                 "(with no number) or cpu"
             )
-        torch.cuda.set_device(config.device if numbered else int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device if numbered else int(os.environ.get("LOCAL_RANK", 0)))
     store, rank, size = next(distributed.rendezvous("env://"))
     choose_gloo_interface(store, rank, size)
     backend = "nccl" if on_gpu else "gloo"
@@ -43,8 +43,8 @@ def join(config: RunConfig) -> None:
 
 @functools.cache
 def _host_group(world: Any) -> Any:
-    """Agreeing on it never waits for a GPU. Ranks wait long while one builds a cache or scores."""
-    return distributed.new_group(backend="gloo", timeout=timedelta(hours=6))
+    """Agreeing on it never waits for a GPU. Ranks may wait long for one that still has work."""
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
 def gather(value: T) -> list[T]:

@@ -44,7 +44,7 @@ def train(
     """
     if max_steps is not None:
         check_count("max_steps", max_steps, 1)
-    ranks.join(config)
+    ranks.join(config.device)
     folder, state = Path(work_dir).expanduser(), None
     with ExitStack() as stack:
         with ranks.together():
@@ -121,7 +121,7 @@ def evaluate_checkpoint(
     Returns:
         The scores, by name.
     """
-    ranks.join(config)
+    ranks.join(config.device)
     with default_scope(config.default_scope):
         with ranks.together():
             record = (

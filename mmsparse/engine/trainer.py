@@ -44,7 +44,7 @@ class Trainer(Runner):
     def __init__(
         self, config: RunConfig, work_dir: Path | None = None, state: dict[str, Any] | None = None
     ) -> None:
-        ranks.join(config)
+        ranks.join(config.device)
         self.superseded: list[str] = []  # checkpoints that go once the next is whole
         self._saves, self._saved = work_dir is not None, 0
         with default_scope(config.default_scope):

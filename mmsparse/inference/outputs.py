@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mmsparse.io.prediction_record import PredictionRecord
+from mmsparse.utils.files import before_replacing, remove_partial_files_of
 
 
 class Outputs:
@@ -18,7 +19,7 @@ class Outputs:
         self._common = os.path.commonpath([os.path.abspath(cloud.parent) for cloud in clouds])
         self._inputs = {os.path.realpath(cloud) for cloud in clouds}
         self._stems = Counter(_stem_key(cloud) for cloud in clouds)
-        self._claimed: dict[str, Path] = {}
+        self._claimed: dict[str, tuple[Path, Path]] = {}  # the cloud and its file
         self._recording = threading.Lock()
 
     def path_of(self, cloud: Path, suffix: str) -> Path:
@@ -31,7 +32,8 @@ class Outputs:
         """Raises unless `path` may be written for `cloud`."""
         if os.path.realpath(path) in self._inputs:
             raise ValueError(f"{path} would overwrite the input; choose another --out")
-        if (other := self._claimed.setdefault(str(path).casefold(), cloud)) != cloud:
+        other, _ = self._claimed.setdefault(str(path).casefold(), (cloud, path))
+        if other != cloud:
             raise ValueError(f"{other} and {cloud} would both give {path}; predict them apart")
         if not self.is_free(cloud, path):
             raise FileExistsError(
@@ -40,14 +42,29 @@ class Outputs:
             )
 
     def is_free(self, cloud: Path, path: Path) -> bool:
-        return not os.path.lexists(path) or self.record.cloud_of(path) == os.path.realpath(cloud)
+        if not os.path.lexists(path) or self.record.cloud_of(path) == os.path.realpath(cloud):
+            return True
+        # Another process of this job may have written it since the record was read.
+        return PredictionRecord(self.folder).cloud_of(path) == os.path.realpath(cloud)
+
+    def remove_partial_files(self) -> None:
+        """Of the files that have been claimed."""
+        remove_partial_files_of([path for _, path in self._claimed.values()])
 
     @contextlib.contextmanager
-    def writing(self, cloud: Path, path: Path) -> Iterator[Path]:
+    def writing(self, cloud: Path, path: Path, job: str | None = None) -> Iterator[Path]:
+        """Records what the block writes to `path` by `atomic_write`.
+
+        The entry comes first, so that a kill never leaves a file that looks like the user's own.
+        """
+
+        def record(written: Path) -> None:
+            with self._recording:
+                self.record.add(cloud, path, job, written)
+
         self.claim(cloud, path)  # again, as a long run leaves time to edit
-        yield path
-        with self._recording:
-            self.record.add(cloud, path)
+        with before_replacing(path, record):
+            yield path
 
 
 def _stem_key(cloud: Path) -> str:

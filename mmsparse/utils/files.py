@@ -1,14 +1,18 @@
 """Writing files safely, and listing them."""
 
+import fcntl
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
+
+_NAME_KEPT = 50  # characters of a file's name in that of its partial file
+_watchers: dict[Path, Callable[[Path], None]] = {}
 
 
 @contextmanager
@@ -21,23 +25,38 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not tempfile: its files ignore the umask, and nobody else could read the result.
-    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with _blamed_on(path, partial):
             with open(partial, "xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if watcher := _watchers.get(path):
+                watcher(partial)
             os.replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
+@contextmanager
+def before_replacing(path: Path, watcher: Callable[[Path], None]) -> Iterator[None]:
+    """Within the block, `atomic_write` shows `watcher` the file that is about to become `path`."""
+    _watchers[path] = watcher
+    try:
+        yield
+    finally:
+        del _watchers[path]
+
+
 def append_line(path: Path, line: str) -> None:
     """Starts on a new line, even if a kill or a full disk left half of one."""
     with _blamed_on(path, path), open(path, "a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
+        # Over NFS, appends from two machines can collide. Some file systems have no locks.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
         torn = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * torn + line.encode() + b"\n")
 
@@ -59,6 +78,15 @@ def remove_partial_files(folder: Path, pattern: str, idle: float = 0) -> None:
         with suppress(OSError):
             if not idle or time.time() - partial.stat().st_mtime > idle:
                 partial.unlink()
+
+
+def remove_partial_files_of(paths: Collection[Path]) -> None:
+    """Deletes what killed writers of `paths` left, with one listing of each folder."""
+    starts = {path.with_name(f".{path.name[:_NAME_KEPT]}") for path in paths}
+    for folder in {path.parent for path in paths}:
+        for partial in folder.glob(".*.????????.partial"):
+            if partial.with_name(partial.name.rsplit(".", 2)[0]) in starts:
+                partial.unlink(missing_ok=True)
 
 
 def list_stems(folder: Path, suffix: str) -> set[str]:
