@@ -1,0 +1,174 @@
+"""When and where each cloud of a folder was taken, by the tables of times and poses beside it."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmsparse.datasets.folder.file_kinds import (
+    CLOUD_SUFFIXES,
+    Kind,
+    is_note,
+    kind_of,
+    place_of,
+    plain_stem,
+)
+from mmsparse.datasets.folder.layout import natural_order
+from mmsparse.io import text
+from mmsparse.io.pose_files import PoseTable, read_pose_table, stamp_in
+from mmsparse.io.poses import STILL, Trajectory, values_of
+
+POSES, TIMES, SWEEPS_FOLDER = "poses", "times", "earlier_sweeps"
+_LEVELS = 4  # of folders above a cloud, in which a table may name it
+_STAMP_NAME = re.compile(r"1\d{9}(\.\d+|\d{6}|\d{9})")  # seconds, micro- or nanoseconds since 1970
+_TELLING_TRAVEL = 2.0
+
+
+class Timeline:
+    """The sequence that `cloud` belongs to: its folder's clouds, or those that a table names.
+
+    Args:
+        cloud: Any of the clouds.
+        poses: A file of poses, in place of the folder's own. "none" reads no poses.
+
+    Attributes:
+        names: The clouds' stems, in order. Those of a table need not all have a file.
+        stamps, poses: One for each name, or None where the folder has none at all.
+        tables: The files that those came from, the poses' first.
+    """
+
+    def __init__(self, cloud: Path, poses: str | None = None) -> None:
+        self._cloud = cloud = cloud.absolute()
+        self._own = {plain_stem(path): path for path in _siblings(cloud)}
+        given = poses not in (None, STILL)
+        places = read_pose_table(Path(str(poses)).expanduser()) if given else self._table(POSES)
+        tables = [table for table in (places, self._table(TIMES)) if table]
+        self.tables = [table.path for table in tables]
+        self._naming = next((table for table in tables if table.files), None)
+        self.names = _stems(self._naming) if self._naming else list(self._own)
+        self._index = {name: index for index, name in enumerate(self.names)}
+        self.stamps = self._stamps(tables, places)
+        self.poses = self._poses(places) if places and poses != STILL else None
+
+    def index(self, cloud: Path) -> int:
+        if (name := plain_stem(cloud)) not in self._index:
+            raise ValueError(f"{cloud} has no row in {' or '.join(map(str, self.tables))}")
+        return self._index[name]
+
+    def file(self, index: int) -> Path | None:
+        """The cloud at that place in the sequence, if it is there."""
+        name = self.names[index]
+        return self._own.get(name) or self._elsewhere.get(name)
+
+    @cached_property
+    def _elsewhere(self) -> dict[str, Path]:
+        """Named clouds may lie among the sweeps, or in another split's folder."""
+        paths = sorted(self._naming.path.parent.rglob("*")) if self._naming else []
+        suffixes = (".pcd", self._cloud.suffix)
+        return {plain_stem(path): path for path in paths if path.suffix in suffixes}
+
+    def _table(self, stem: str) -> PoseTable | None:
+        """One that names no clouds must lie beside them, or beside a folder such as `lidar`."""
+        for folder in self._cloud.parents[:_LEVELS]:
+            near = not place_of(self._cloud.relative_to(folder))
+            paths = [folder / f"{stem}{suffix}" for suffix in (".csv", ".txt")]
+            paths = [path for path in paths if path.is_file() and (near or _names_files(path))]
+            if paths[1:]:
+                raise ValueError(f"{folder} has both {stem}.csv and {stem}.txt: remove one")
+            for table in map(read_pose_table, paths):
+                if near or self._own.keys() & set(_stems(table)):
+                    return table
+        return None
+
+    def _stamps(self, tables: list[PoseTable], places: PoseTable | None) -> list[int] | None:
+        for table in tables:
+            if table.stamps and (table.files or table is not places):
+                return self._by_name(table, table.stamps)
+        if all(map(_STAMP_NAME.fullmatch, self.names)):
+            return [stamp_in(name) for name in self.names]
+        fits = places and places.stamps and len(places.stamps) == len(self.names)
+        return places.stamps if places and fits else None
+
+    def _poses(self, table: PoseTable) -> list[np.ndarray | None]:
+        if table.poses is None:
+            raise ValueError(f"{table.path}: has times, but no poses")
+        if table.stamps and self.stamps and not table.files:
+            trajectory = trajectory_of(table)
+            return [trajectory.at(stamp) for stamp in self.stamps]
+        poses = self._by_name(table, table.poses)
+        return _of_the_lidar(table.path, poses, self._cloud) if table.of_matrices else poses
+
+    def _by_name(self, table: PoseTable, column: list[Any]) -> list[Any]:
+        """A table's `column`, in the order of `names`."""
+        if not table.files:
+            if len(column) != len(self.names):
+                raise ValueError(
+                    f"{table.path} has {len(column):,} rows for the {len(self.names):,} clouds of "
+                    f"{self._cloud.parent}: give it a row for each, or a column of their files"
+                )
+            return column
+        named = dict(zip(_stems(table), column, strict=True))
+        if missing := [name for name in self.names if name not in named]:
+            raise ValueError(f"{table.path} has no row for {missing[0]}")
+        return [named[name] for name in self.names]
+
+
+def stamps_of(clouds: Sequence[Path]) -> list[int] | None:
+    """The stamps of clouds of one folder, in nanoseconds. None if the folder has none."""
+    timeline = Timeline(clouds[0], STILL)
+    return timeline.stamps and [timeline.stamps[timeline.index(cloud)] for cloud in clouds]
+
+
+def trajectory_of(table: PoseTable) -> Trajectory:
+    """Of a table that has stamps and poses."""
+    pairs = zip(table.stamps or (), table.poses or (), strict=True)
+    known = {stamp: values_of(pose) for stamp, pose in pairs if pose is not None}
+    if not known:
+        raise ValueError(f"{table.path}: all its poses are empty")
+    return Trajectory(list(known), list(known.values()))
+
+
+def _siblings(cloud: Path) -> list[Path]:
+    suffix, folder = cloud.suffix.lower(), cloud.parent
+    alike = [p for p in folder.iterdir() if p.suffix.lower() == suffix and p.name[0] != "."]
+    if suffix not in CLOUD_SUFFIXES or suffix == ".npy":  # which labels may have too
+        alike = [path for path in alike if not is_note(path)]
+        alike = [p for p in alike if kind_of(folder, Path(p.name)) is not Kind.LABELS]
+    return sorted({cloud, *alike}, key=lambda path: natural_order(path.name))
+
+
+def _names_files(path: Path) -> bool:
+    return any(line.lower().lstrip('"').startswith("file") for line in text.first_lines(path))
+
+
+def _stems(table: PoseTable) -> list[str]:
+    names = [Path(file.replace("\\", "/")) for file in table.files or ()]
+    stems = [plain_stem(name) if name.suffix[1:2].isalpha() else name.name for name in names]
+    if twice := [one for one, other in pairwise(sorted(stems)) if one == other]:
+        raise ValueError(f"{table.path} has two rows for {twice[0]}")
+    return stems
+
+
+def _of_the_lidar(path: Path, poses: list[Any], cloud: Path) -> list[Any]:
+    """KITTI's poses are its camera's, which show themselves by travelling along their z."""
+    steps = [(np.linalg.inv(first) @ second)[:3, 3] for first, second in pairwise(poses)]
+    travel = np.abs(np.sum([np.zeros(3), *steps], 0))
+    if travel.argmax() != 2:
+        return poses
+    calibrations = [folder / "calib.txt" for folder in (path.parent, *cloud.parents[:2])]
+    for calibration in filter(Path.is_file, calibrations):
+        for line in text.read_text(calibration).splitlines():
+            key, *values = line.split() or [""]
+            if key == "Tr:" and len(values) == 12 and all(map(text.is_numeric, values)):
+                to_camera = np.r_[list(map(text.to_float, values)), 0, 0, 0, 1].reshape(4, 4)
+                return [np.linalg.inv(to_camera) @ pose @ to_camera for pose in poses]
+    if travel[2] > _TELLING_TRAVEL:
+        raise ValueError(
+            f"{path}: these poses travel along their z, as a camera's do. Put KITTI's calib.txt "
+            "beside them, or give the LiDAR's own in TUM's format"
+        )
+    return poses

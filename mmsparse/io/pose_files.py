@@ -1,0 +1,123 @@
+"""Tables of poses and of times: KITTI's, TUM's, and those with a heading."""
+
+import csv
+import io
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmsparse.io import text
+from mmsparse.io.fields import plain_name, unit
+from mmsparse.io.limits import MAX_COORDINATE
+from mmsparse.io.poses import pose_of, seconds_text, values_of
+from mmsparse.io.table import Table
+from mmsparse.io.text_tables import read_table
+from mmsparse.utils.files import atomic_write
+
+MAX_TABLE_BYTES = 256 << 20
+_POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
+_COLUMNS = {name: name for name in _POSE} | {f"t{axis}": axis for axis in "xyz"}
+_COLUMNS |= dict.fromkeys(("file", "filename", "name", "cloud"), "file")
+_COLUMNS |= dict.fromkeys(("stamp", "timestamp", "time_stamp", "time", "t"), "stamp")
+_MATRIX_WIDTHS = (12, 16)
+_BY_WIDTH = {1: ["stamp"], 8: ["stamp", *_POSE]}
+_TIME_UNITS = {"s": 9, "ms": 6, "us": 3, "ns": 0}  # powers of ten, to nanoseconds
+_FORMATS = (
+    "a row holds KITTI's 12 numbers, a 4 x 4 matrix, TUM's stamp x y z qx qy qz qw, or a stamp; "
+    "or a heading names those columns, and perhaps file"
+)
+
+
+class PoseTable(NamedTuple):
+    """A column that the file lacks is None, and so is the pose of a row that has it empty."""
+
+    path: Path
+    files: list[str] | None
+    stamps: list[int] | None
+    poses: list[np.ndarray | None] | None
+    of_matrices: bool = False
+
+
+def read_pose_table(path: Path) -> PoseTable:
+    table = read_table(path, _COLUMNS, limit=MAX_TABLE_BYTES)
+    if not table.rows:
+        raise ValueError(f"{path}: has no rows; {_FORMATS}")
+    heading = text.trimmed(list(table.heading))
+    width = len(heading) or len(text.trimmed(table.cells(table.rows[0])))
+    names = [_COLUMNS.get(plain_name(name), "") for name in heading] or _BY_WIDTH.get(width, [])
+    if width in _MATRIX_WIDTHS and not {"file", "stamp", "qw"} & set(names):
+        return PoseTable(path, None, None, _matrices(table, width), of_matrices=True)
+    known = list(filter(None, names))
+    has_poses = set(_POSE) <= set(known)
+    if len(set(known)) < len(known) or not (has_poses or ("stamp" in known and width <= 2)):
+        found = f"the columns {', '.join(heading)[:200]}" if heading else f"{width} values a row"
+        raise ValueError(f"{path}: has {found}, but {_FORMATS}")
+    columns = dict(zip(names, table.columns(width), strict=True))
+    units = dict(zip(names, map(unit, heading), strict=False))
+    stamps = _stamps(table, columns["stamp"], units.get("stamp", "")) if "stamp" in names else None
+    poses = _poses(table, [columns[name] for name in _POSE]) if has_poses else None
+    return PoseTable(path, columns.get("file"), stamps, poses)
+
+
+def write_pose_table(
+    path: Path, files: Sequence[str], stamps: Sequence[int], poses: Sequence[np.ndarray | None]
+) -> None:
+    """Without any `poses`, it is a table of times."""
+    writer = csv.writer(lines := io.StringIO(), lineterminator="\n")
+    writer.writerow(["file", "stamp", *(_POSE if poses else ())])
+    for index, (file, stamp) in enumerate(zip(files, stamps, strict=True)):
+        pose = poses[index] if poses else None
+        values = [""] * 7 if pose is None else [f"{value:.9f}" for value in values_of(pose)]
+        writer.writerow([file, seconds_text(stamp), *(values if poses else ())])
+    with atomic_write(path) as file_:
+        file_.write(text.encode(lines.getvalue()))
+
+
+def stamp_in(number: str, stated_unit: str = "") -> int:
+    """Seconds, unless it is so large that only a finer unit makes a date of it."""
+    value = Decimal(text.plain_digits(number))
+    by_size = 9 - 3 * min(max(value.adjusted() - 8, 0) // 3, 3)
+    return int(value.scaleb(_TIME_UNITS.get(stated_unit, by_size)).to_integral_value())
+
+
+def _stamps(table: Table, cells: list[str], stated_unit: str) -> list[int]:
+    _refuse(table, ~(np.abs(table.numbers([cells])[0]) < 4e18), "its stamp is missing or too large")
+    stamps = [stamp_in(cell, stated_unit) for cell in cells]
+    _refuse(table, [abs(stamp) >= 2**62 for stamp in stamps], "its stamp is too large")
+    stalls = [False, *(later <= earlier for earlier, later in pairwise(stamps))]
+    _refuse(table, stalls, "its stamp is not after the one before, perhaps as digits were lost")
+    return stamps
+
+
+def _poses(table: Table, columns: list[list[str]]) -> list[np.ndarray | None]:
+    values = np.column_stack(table.numbers(columns))
+    empty = np.isnan(values).all(1)
+    _refuse(table, ~(empty | _in_bounds(values)), "a value is missing or too large")
+    length = np.linalg.norm(values[:, 3:], axis=1)
+    _refuse(table, np.abs(length - 1) > 0.01, "qx qy qz qw are not a rotation, whose length is 1")
+    return [None if blank else pose_of(row) for blank, row in zip(empty, values, strict=True)]
+
+
+def _matrices(table: Table, width: int) -> list[np.ndarray | None]:
+    values = np.column_stack(table.parse(width))
+    _refuse(table, ~_in_bounds(values), "a value is missing or too large")
+    poses = np.tile(np.eye(4), (len(values), 1, 1))
+    poses.reshape(-1, 16)[:, :width] = values
+    turns = poses[:, :3, :3]
+    skewed = np.abs(turns @ turns.transpose(0, 2, 1) - np.eye(3)).max((1, 2)) > 0.01
+    wrong = skewed | (np.linalg.det(turns) < 0) | (poses[:, 3] != [0, 0, 0, 1]).any(1)
+    _refuse(table, wrong, "not a rotation and a translation, written row by row")
+    return list(poses)
+
+
+def _in_bounds(values: np.ndarray) -> np.ndarray:
+    return np.asarray((np.abs(values) <= MAX_COORDINATE).all(1))
+
+
+def _refuse(table: Table, wrong: Sequence[bool] | np.ndarray, problem: str) -> None:
+    if (rows := np.flatnonzero(wrong)).size:
+        raise ValueError(f"{table.where(table.rows[rows[0]])}: {problem}")
