@@ -14,6 +14,7 @@ import numpy as np
 from mmsparse.io.fields import AXES
 from mmsparse.io.limits import check_file
 from mmsparse.io.text import MAX_TEXT_BYTES, first_lines
+from mmsparse.utils.checks import check_point_range
 from mmsparse.utils.files import StrPath
 
 FORMAT, VERSION = "mmsparse-boxes", 1
@@ -122,7 +123,7 @@ def dependencies(path: Path) -> list[Path]:
     return [file for file in (settings, *others) if file and file != path.absolute()]
 
 
-def dumps(rows: Sequence[BoxRow]) -> str:
+def dumps(rows: Sequence[BoxRow], stamp: int | None, point_range: Sequence[float] | None) -> str:
     """Our own format, a box a line."""
     rows = [  # JSON has no NaN
         row._replace(velocity=None) if any(map(math.isnan, row.velocity or ())) else row
@@ -134,7 +135,12 @@ def dumps(rows: Sequence[BoxRow]) -> str:
         for row in rows
     )
     body = ",".join(f"\n  {json.dumps(item)}" for item in items)
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "boxes": [{body}\n]}}\n'
+    top = f'"format": "{FORMAT}", "version": {VERSION}'
+    if stamp is not None:
+        top += f', "stamp": {int(stamp)}'
+    if point_range is not None:
+        top += f', "point_range": {json.dumps(check_point_range(point_range))}'
+    return f'{{{top}, "boxes": [{body}\n]}}\n'
 
 
 def read_class_names(label_file: StrPath) -> dict[int, str]:

@@ -118,16 +118,23 @@ def box_dependencies(path: StrPath) -> list[Path]:
     return (box_json if path.suffix.lower() == ".json" else box_text).dependencies(path)
 
 
-def write_boxes(path: StrPath, boxes: Boxes) -> None:
+def write_boxes(
+    path: StrPath,
+    boxes: Boxes,
+    stamp: int | None = None,
+    point_range: Sequence[float] | None = None,
+) -> None:
     """Writes boxes to a file, whole or not at all.
 
     Args:
         path: A `.json` file for our JSON, or a `.txt` file for KITTI's lines, which have no
-            place for velocities and ids.
+            place for velocities, ids, `stamp` and `point_range`.
         boxes: The boxes, in their cloud's frame.
+        stamp: The time of the cloud, in nanoseconds.
+        point_range: (x0, y0, z0, x1, y1, z1), where a detector looked for them. `show` draws it.
     """
-    kind = {".json": box_json, ".txt": box_text}.get(Path(path).suffix.lower())
-    if kind is None:
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".txt"):
         raise ValueError(f"{path}: boxes are written to .json or .txt")
     columns = (
         [None] * len(boxes) if values is None else values.tolist()
@@ -137,8 +144,9 @@ def write_boxes(path: StrPath, boxes: Boxes) -> None:
     rows = list(map(BoxRow._make, zip(places, boxes.names, *columns, strict=True)))
     for row in rows:
         _check(row)
+    text = box_json.dumps(rows, stamp, point_range) if suffix == ".json" else box_text.dumps(rows)
     with atomic_write(path) as file:
-        file.write(kind.dumps(rows).encode())
+        file.write(text.encode())
 
 
 def _filled(values: list[Any], default: Any) -> np.ndarray | None:
