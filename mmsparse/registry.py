@@ -66,6 +66,7 @@ OPTIM_WRAPPER_CONSTRUCTORS = ScopedRegistry(root.OPTIM_WRAPPER_CONSTRUCTORS)
 PARAM_SCHEDULERS = ScopedRegistry(root.PARAM_SCHEDULERS)
 VISBACKENDS = ScopedRegistry(root.VISBACKENDS)
 WEIGHT_INITIALIZERS = ScopedRegistry(root.WEIGHT_INITIALIZERS, "mmsparse.checkpoints.transfer")
+TRACKERS = Registry("tracker", scope=SCOPE, locations=["mmsparse.tracking"])
 OPS = Registry("op", scope=SCOPE, locations=["mmsparse.ops"])
 
 # Filled from here, so that ops and layers can be used without importing mmengine.

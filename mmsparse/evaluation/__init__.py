@@ -5,6 +5,7 @@ from mmsparse.evaluation.box_ap import BoxAPMetric
 from mmsparse.evaluation.kitti import KittiMetric, evaluate_kitti
 from mmsparse.evaluation.nuscenes import NuScenesMetric
 from mmsparse.evaluation.segmentation import SegmentationMetric
+from mmsparse.evaluation.tracking import evaluate_tracks
 
 __all__ = [
     "BoxAPMetric",
@@ -13,4 +14,5 @@ __all__ = [
     "NuScenesMetric",
     "SegmentationMetric",
     "evaluate_kitti",
+    "evaluate_tracks",
 ]
