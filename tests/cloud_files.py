@@ -55,7 +55,7 @@ def las(point_format, compress):
         point_format=point_format, version="1.4" if point_format > 5 else "1.2"
     )
     header.scales, header.offsets = [0.001] * 3, [500_000, 5_400_000, 0]
-    header.vlrs.append(laspy.VLR("LASF_Projection", 2112, "", b'PROJCS["UTM 32N"]\0'))
+    header.vlrs.append(laspy.VLR("LASF_Projection", 2112, "", b'LOCAL_CS["site",UNIT["m",1]]\0'))
     data = laspy.LasData(header)
     data.xyz, data.intensity, data.key_point = XYZ, INTENSITY, np.arange(COUNT) % 2
     if point_format > 5:

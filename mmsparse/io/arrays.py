@@ -52,6 +52,12 @@ def _read_archive(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def has_names(path: Path) -> bool:
+    """Whether a .npy file holds records."""
+    with blaming(path, "a .npy file"):
+        return bool(np.load(path, mmap_mode="r").dtype.names)
+
+
 def read_npy(path: Path) -> Columns:
     return _columns(path, read_array(path))
 
@@ -63,7 +69,7 @@ def read_npz(path: Path) -> Columns:
 def write_npy(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:
     array = read_array(path)
     if field not in _columns(path, array):
-        array = _widened(array, field)
+        array = _widened(array, field, _new_type(values))
         last = array[field] if array.dtype.names else array[..., -1]
     else:
         last = _columns(path, array)[field]
@@ -77,7 +83,7 @@ def write_npz(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> Non
     if (column := _archive_columns(path, arrays).get(field)) is None:
         if field in arrays:
             raise ValueError(f"{path}: its array {field} is not one value a point")
-        column = arrays[field] = np.zeros(len(values), np.int32)
+        column = arrays[field] = np.zeros(len(values), _new_type(values))
     _assign(path, field, column, values)
     with zipfile.ZipFile(path) as source:
         deflated = any(member.compress_type for member in source.infolist())
@@ -95,11 +101,15 @@ def _assign(path: Path, field: str, column: np.ndarray, values: np.ndarray) -> N
     column[...] = values
 
 
-def _widened(array: np.ndarray, field: str) -> np.ndarray:
+def _new_type(values: np.ndarray) -> str:
+    return "<f4" if values.dtype.kind == "f" else "<i4"
+
+
+def _widened(array: np.ndarray, field: str, dtype: str) -> np.ndarray:
     if not array.dtype.names:
         return np.column_stack([array, np.zeros(len(array), array.dtype)])
     names = list(array.dtype.names)
-    wider = np.zeros(len(array), [*((name, array.dtype[name]) for name in names), (field, "<i4")])
+    wider = np.zeros(len(array), [*((name, array.dtype[name]) for name in names), (field, dtype)])
     wider[names] = array
     return wider
 

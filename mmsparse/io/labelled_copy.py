@@ -2,25 +2,27 @@
 
 import filecmp
 import os
-import re
 import shutil
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from mmsparse.io import arrays, delimited, las_copy, pcd, ply
-from mmsparse.io.cloud import make_cloud
-from mmsparse.io.fields import AXES, LABEL_FIELDS, plain_name
-from mmsparse.io.las_fields import read_fields
+from mmsparse.io.cloud import Columns, make_cloud
+from mmsparse.io.copy_plan import CopyPlan, ValuesOf
+from mmsparse.io.las import is_las
+from mmsparse.io.las_labels import LabelledPoints
 from mmsparse.io.las_layout import read_layout
 from mmsparse.io.points import READERS, TEXT_SUFFIXES, read_columns
 from mmsparse.io.whole_numbers import check_labels_fit, is_whole
 from mmsparse.utils.files import StrPath, atomic_write
 
-_LAS_SUFFIXES = (".las", ".laz")
-# Each copies a source into a file, with these values (one for each row) in a field.
+# Each copies a source into a file, with these values (one for each row) in a field. A new field
+# holds floats or whole numbers, as the values do.
 _WRITERS: dict[str, Callable[[Path, BinaryIO, str, np.ndarray], None]] = {
     ".ply": ply.write,
     ".pcd": pcd.write,
@@ -64,7 +66,10 @@ def write_point_labels(
     labels: Any,
     field: str | None = None,
     *,
+    keep: Collection[int] = (),
+    keep_from: str | None = None,
     keep_noise: bool = True,
+    extra: Mapping[str, Any] | None = None,
     width: int | None = None,
 ) -> None:
     """Copies a cloud with labels in one field. All else is kept, non-finite rows too.
@@ -74,37 +79,75 @@ def write_point_labels(
         destination: A file of the same format, or a `.label` file for the labels alone.
         labels: (N,) whole numbers, one for each point of `read_points(source, width)`.
         field: Replaced or added. By default the cloud's own field of labels, or else `label`.
+        keep: Points that have one of these classes in the source get it in place of their label.
+        keep_from: The field with those classes, by default the cloud's own field of labels.
         keep_noise: Whether points classed as noise keep their class, where labels go to the
             `classification` of a LAS or LAZ file. Withheld points always keep theirs.
+        extra: More fields to add or replace, as floats: (N,) numbers for each name.
         width: How many values a point has in a `.bin` scan, as for `read_points`.
     """
-    source, destination = Path(source), Path(destination)
+    source, destination, extra = Path(source), Path(destination), extra or {}
     check_not_input(source, destination)
-    kind = destination.suffix.lower()
-    if _is_las(source) and _is_las(destination):
-        _write_las(source, destination, labels, field, keep_noise)
+    plan = CopyPlan(field, tuple(keep), keep_from, keep_noise, tuple(extra))
+    if is_las(source) and is_las(destination):
+        # Every point of a LAS file is finite, so its header has their count.
+        labels, more = _checked_values(source, labels, extra, read_layout(source).count)
+        write_las_copy(source, destination, plan, lambda at: (labels[at], [v[at] for v in more]))
         return
-    columns = read_columns(source, width)
+    columns, kind = read_columns(source, width), destination.suffix.lower()
     same_format = READERS.get(kind) is READERS[source.suffix.lower()]
     if kind != ".label" and not (kind in _WRITERS and same_format):
         raise ValueError(
             f"{destination}: the labels of {source} go in a {labelled_suffix(source)} file"
         )
-    kept = make_cloud(source, columns).kept
-    values = np.zeros(len(kept), np.int64)
-    values[kept] = _checked_labels(source, labels, int(kept.sum()))
+    if extra:
+        _check_has_names(source, kind)
+    plan, finite = plan.settled(source, columns), make_cloud(source, columns).kept
+    labels, more = _checked_values(source, labels, extra, int(finite.sum()))
+    if keep:
+        labels = plan.with_kept(labels, {str(plan.keep_from): columns[str(plan.keep_from)][finite]})
+    labels = labels.astype(np.int64)
     if kind == ".label":
+        values = _for_every_row(labels, finite, None)
         check_labels_fit(destination, "a .label file", values, 0, 0xFFFF)
         with atomic_write(destination) as file:
             file.write(values.astype("<u4").tobytes())
         return
-    field = _label_field(source, columns, field)
-    if field in columns and columns[field].dtype.kind in "biuf" and not kept.all():
-        before = columns[field][~kept]
-        values = values.astype(np.result_type(before, values))
-        values[~kept] = before
+    for name in plan.extra:
+        if name in columns and columns[name].dtype.kind != "f" and kind not in TEXT_SUFFIXES:
+            raise ValueError(f"{source}: has a field {name} that is not of plain floats")
+    # The labels come last, which is where `show` looks for them.
+    new = zip([*plan.extra, str(plan.field)], [*more, labels], strict=True)
+    _write_fields(
+        source, destination, {n: _for_every_row(v, finite, columns.get(n)) for n, v in new}
+    )
+
+
+def check_plan(source: Path, plan: CopyPlan) -> None:
+    """Refuses what a cloud's format, or the header of a LAS or LAZ file, rules out."""
+    if is_las(source):
+        LabelledPoints(read_layout(source), plan)
+    else:
+        _check_has_names(source, labelled_suffix(source).lower())
+
+
+def write_las_copy(source: Path, destination: Path, plan: CopyPlan, values_of: ValuesOf) -> None:
+    """As `write_point_labels` for LAS and LAZ, with values that need not be in memory at once."""
+    points = LabelledPoints(read_layout(source), plan)
+    missing = {}
+    for copy, original in _side_files(source, destination).items():
+        if not os.path.lexists(copy):
+            missing[copy] = original
+        elif not (copy.is_file() and filecmp.cmp(original, copy, shallow=False)):
+            raise ValueError(
+                f"{copy}: is in the way of the waveforms in {original}, and differs from them. "
+                "Move it, or choose another destination"
+            )
     with atomic_write(destination) as file:
-        _WRITERS[kind](source, file, field, values)
+        las_copy.write(points, values_of, file, compress=destination.suffix.lower() == ".laz")
+        for copy, original in missing.items():
+            with open(original, "rb") as waveforms, atomic_write(copy) as side_file:
+                shutil.copyfileobj(waveforms, side_file)
 
 
 def check_not_input(source: StrPath, destination: StrPath) -> None:
@@ -115,39 +158,45 @@ def check_not_input(source: StrPath, destination: StrPath) -> None:
         raise ValueError(f"{destination}: would overwrite the input {source}")
 
 
-def _is_las(path: Path) -> bool:
-    return path.suffix.lower() in _LAS_SUFFIXES
+def _check_has_names(source: Path, kind: str) -> None:
+    if kind == ".label" or (kind == ".npy" and not arrays.has_names(source)):
+        raise ValueError(
+            f"{source}: a {'.label file' if kind == '.label' else 'plain array'} has no named "
+            "fields, so it takes nothing but the labels. Use a format such as LAZ, PLY or .npz"
+        )
 
 
-def _write_las(
-    source: Path, destination: Path, labels: Any, field: str | None, keep_noise: bool
-) -> None:
-    """Every point of a LAS file is finite, so the header tells all that is needed in advance."""
-    layout = read_layout(source)
-    fields = read_fields(layout)
-    labels = _checked_labels(source, labels, layout.count)
-    names = [*fields.standard, *fields.extra]
-    field = _label_field(source, names, "classification" if field is None else field)
-    missing = {}
-    for copy, original in _side_files(source, destination).items():
-        if not os.path.lexists(copy):
-            missing[copy] = original
-        elif not (copy.is_file() and filecmp.cmp(original, copy, shallow=False)):
-            raise ValueError(
-                f"{copy}: is in the way of the waveforms in {original}, and differs from them. "
-                "Move it, or choose another destination"
-            )
-    compress = destination.suffix.lower() == ".laz"
-    with atomic_write(destination) as file:
-        las_copy.write(layout, file, field, labels, compress, keep_noise)
-        for copy, original in missing.items():
-            with open(original, "rb") as waveforms, atomic_write(copy) as side_file:
-                shutil.copyfileobj(waveforms, side_file)
+def _for_every_row(values: np.ndarray, finite: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+    """Rows that are not `finite` keep what they had, or get 0."""
+    if finite.all():
+        return values
+    if before is None or before.dtype.kind not in "biuf":
+        before = np.zeros(len(finite), values.dtype)
+    filled = before.astype(np.result_type(before, values))
+    filled[finite] = values
+    return filled
+
+
+def _write_fields(source: Path, destination: Path, fields: Columns) -> None:
+    """A writer puts one field in, so each but the first copies the copy before it."""
+    write = _WRITERS[destination.suffix.lower()]
+    *others, last = fields.items()
+    with atomic_write(destination) as file, ExitStack() as copies:
+        current = source
+        try:
+            for field, values in others:
+                step = copies.enter_context(tempfile.NamedTemporaryFile(suffix=source.suffix))
+                write(current, cast(BinaryIO, step), field, values)
+                step.flush()
+                current = Path(step.name)
+            write(current, file, *last)
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(current), str(source))) from error
 
 
 def _side_files(source: Path, destination: Path) -> dict[Path, Path]:
     """The original of each. A copy that differs from its source only in suffix shares them."""
-    if not (_is_las(source) and _is_las(destination)):
+    if not (is_las(source) and is_las(destination)):
         return {}
     return {
         copy: original
@@ -157,19 +206,14 @@ def _side_files(source: Path, destination: Path) -> dict[Path, Path]:
     }
 
 
-def _checked_labels(source: Path, labels: Any, count: int) -> np.ndarray:
-    labels = np.asarray(labels)
-    if labels.shape != (count,):
-        raise ValueError(f"{source}: has {count:,} points, but the labels are {labels.shape}")
+def _checked_values(
+    source: Path, labels: Any, extra: Mapping[str, Any], count: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    labels, more = np.asarray(labels), [np.asarray(one, np.float32) for one in extra.values()]
+    names = ["the labels", *(f"the values of {name}" for name in extra)]
+    for name, values in zip(names, [labels, *more], strict=True):
+        if values.shape != (count,):
+            raise ValueError(f"{source}: has {count:,} points, but {name} are {values.shape}")
     if labels.dtype.kind not in "biuf" or not is_whole(labels).all():
         raise ValueError(f"{source}: labels must be whole numbers")
-    return labels
-
-
-def _label_field(source: Path, columns: Collection[str], field: str | None) -> str:
-    if field is None:
-        return next((name for name in LABEL_FIELDS if name in columns), "label")
-    name = plain_name(field)
-    if name in AXES or not (name in columns or re.fullmatch(r"[a-z]\w*", name, re.ASCII)):
-        raise ValueError(f"{source}: {field!r} cannot name a field of labels")
-    return name
+    return labels, more

@@ -1,15 +1,17 @@
 """Reading LAS and LAZ files."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from mmsparse.io import laz
-from mmsparse.io.cloud import Columns
+from mmsparse.io.cloud import Columns, PointCloud, make_cloud
 from mmsparse.io.fields import AXES
-from mmsparse.io.las_fields import read_fields
+from mmsparse.io.las_crs import read_crs
+from mmsparse.io.las_fields import PointFields, read_fields
 from mmsparse.io.las_layout import KIND, Layout, read_layout
 from mmsparse.io.limits import blaming
 
@@ -21,15 +23,44 @@ def is_las(path: Path) -> bool:
 
 
 def read(path: Path) -> Columns:
-    layout = read_layout(path)
+    layout = read_layout(path, in_memory=True)
     fields = read_fields(layout)
     points = np.concatenate([np.zeros((0, layout.point_bytes), np.uint8), *point_chunks(layout)])
+    return columns_of(layout, fields, points, fields.standard | fields.extra)
+
+
+def read_parts(layout: Layout, names: Collection[str], size: int) -> Iterator[PointCloud]:
+    """A file of any length as clouds of about `size` points, with only the fields `names`."""
+    fields, units = read_fields(layout), read_crs(layout).units
+    if missing := [name for name in names if name not in fields.standard | fields.extra]:
+        found = ", ".join(fields.standard | fields.extra)
+        raise ValueError(f"{layout.path} has no field {missing[0]}, only {found}")
+    chunks = (
+        # Copies, since a view would keep all the other fields in memory.
+        {name: np.array(v) for name, v in columns_of(layout, fields, one, [*AXES, *names]).items()}
+        for one in point_chunks(layout)
+    )
+    while part := list(islice(chunks, max(size * layout.point_bytes // CHUNK_BYTES, 1))):
+        columns = {name: np.concatenate([chunk[name] for chunk in part]) for name in part[0]}
+        yield make_cloud(layout.path, columns, units)
+
+
+def columns_of(
+    layout: Layout, fields: PointFields, points: np.ndarray, names: Collection[str]
+) -> Columns:
+    """Those of the fields `names` that points, given as (N, bytes), have."""
     standard = fields.standard_view(points)
-    columns = {name: np.asarray(standard[stored]) for name, stored in fields.standard.items()}
+    columns = {
+        name: np.asarray(standard[stored])
+        for name, stored in fields.standard.items()
+        if name in names
+    }
     for axis, scale, offset in zip(AXES, layout.scales, layout.offsets, strict=True):
-        columns[axis] = columns[axis] * scale + offset
+        if axis in names:
+            columns[axis] = columns[axis] * scale + offset
     with np.errstate(invalid="ignore", over="ignore"):
-        return columns | {name: field.values(points) for name, field in fields.extra.items()}
+        extra = {name: one.values(points) for name, one in fields.extra.items() if name in names}
+    return columns | extra
 
 
 def point_chunks(layout: Layout) -> Iterator[np.ndarray]:

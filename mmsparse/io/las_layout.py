@@ -7,11 +7,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmsparse.io.limits import blaming, check_claim, check_file
+from mmsparse.io.limits import MAX_FILE_BYTES, blaming, check_claim, check_file, check_room
 
 KIND = "a LAS or LAZ file"
 # Positions in the header.
-MINOR_VERSION_AT, SIZES_AT, FORMAT_AT, SCALES_AT = 25, 94, 104, 131
+MINOR_VERSION_AT, SIZES_AT, FORMAT_AT, SCALES_AT, BOUNDS_AT = 25, 94, 104, 131, 179
 WAVEFORMS_AT, EXTENDED_RECORDS_AT, COUNT_AT = 227, 235, 247
 COMPRESSED_BIT = 0x80
 # A record's owner and number.
@@ -53,6 +53,11 @@ class Layout:
         return self.header[MINOR_VERSION_AT]
 
     @property
+    def bounds(self) -> np.ndarray:
+        """(2, 3) the lowest and the highest corner of the points, if the header is right."""
+        return np.frombuffer(self.header, "<f8", 6, BOUNDS_AT).reshape(3, 2).T[::-1]
+
+    @property
     def points_limit(self) -> int:
         """The position that the points cannot go past."""
         return self.extended_records[0].start if self.extended_records else self.size
@@ -67,9 +72,9 @@ def unpack_at(file: BinaryIO, position: int, types: str) -> tuple:
     return struct.unpack(types, read_span(file, position, position + struct.calcsize(types)))
 
 
-def read_layout(path: Path) -> Layout:
-    """Refuses a file whose parts do not fit in it, or that is past the limits."""
-    size = check_file(path)
+def read_layout(path: Path, in_memory: bool = False) -> Layout:
+    """Refuses a file whose parts do not fit in it, or too large a one to hold `in_memory`."""
+    size = check_file(path, MAX_FILE_BYTES if in_memory else None)
     with open(path, "rb") as file, blaming(path, KIND):
         if file.read(4) != b"LASF":
             raise ValueError(f"{path}: empty, or not {KIND}: it does not start with LASF")
@@ -103,6 +108,8 @@ def read_layout(path: Path) -> Layout:
             scales=scales,
             offsets=offsets,
         )
+    if in_memory:
+        check_claim(path, count, point_bytes)
     _check_points(layout)
     return layout
 
@@ -128,7 +135,8 @@ def _check_points(layout: Layout) -> None:
         reach = np.abs(layout.scales) * 2**31 + np.abs(layout.offsets)
     if not (np.isfinite(reach).all() and layout.scales.all()):
         raise ValueError(f"{path}: damaged: a scale is zero, or a scale or offset not finite")
-    check_claim(path, layout.count, layout.point_bytes, None if layout.compressed else room)
+    if not layout.compressed:
+        check_room(path, layout.count, layout.point_bytes, room)
     if not layout.count and not layout.compressed and room >= layout.point_bytes:
         raise ValueError(
             f"{path}: damaged or never finished: its header counts no points, but {room:,} bytes "

@@ -12,12 +12,12 @@ MAX_COLUMNS = 4096
 MAX_COORDINATE = 1e12
 
 
-def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> int:
+def check_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> int:
     """The size of a file that may be read."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{path}: not a file")
-    if status.st_size > limit:
+    if limit is not None and status.st_size > limit:
         raise ValueError(f"{path}: {status.st_size:,} bytes; the limit is {limit >> 20:,} MiB")
     return status.st_size
 
@@ -31,7 +31,13 @@ def check_claim(path: Path, points: int, point_bytes: int, available: int | None
         raise ValueError(
             f"{path}: claims {needed:,} bytes; the limit is {MAX_FILE_BYTES >> 30} GiB"
         )
-    if available is not None and needed > available:
+    if available is not None:
+        check_room(path, points, point_bytes, available)
+
+
+def check_room(path: Path, points: int, point_bytes: int, available: int) -> None:
+    """Refuses a count of points that the file has no room for."""
+    if (needed := points * point_bytes) > available:
         raise ValueError(
             f"{path}: truncated: its {points:,} points need {needed:,} bytes, and it has "
             f"{max(available, 0):,}"

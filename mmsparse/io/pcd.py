@@ -142,7 +142,8 @@ def write(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:
         dtype = records.types[records.position(field)]
     else:
         # PCL's own labels are unsigned; the oldest headers have no TYPE, and only floats.
-        kind = "F" if "type" not in pcd.line_of else "I" if (values < 0).any() else "U"
+        as_floats = values.dtype.kind == "f" or "type" not in pcd.line_of
+        kind = "F" if as_floats else "I" if (values < 0).any() else "U"
         dtype = np.dtype(f"<{kind.lower()}4")
         field_bytes.append(4)
         for key, word in zip(_LISTS, (field, "4", kind, "1"), strict=True):

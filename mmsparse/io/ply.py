@@ -96,10 +96,11 @@ def write(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:
     if field in records.names:
         dtype = records.types[records.position(field)]
     else:
-        dtype = np.dtype(f"{ply.order}i4")
+        kind = "float" if values.dtype.kind == "f" else "int"
+        dtype = np.dtype(ply.order + _TYPES[kind])
         last = lines[ply.vertex.end - 1]
         lines.insert(
-            ply.vertex.end, encode(f"property int {field}") + last[len(last.rstrip(b"\r\n")) :]
+            ply.vertex.end, encode(f"property {kind} {field}") + last[len(last.rstrip(b"\r\n")) :]
         )
     check_labels_fit(path, field, values, *whole_range(dtype))
     file.writelines(lines)

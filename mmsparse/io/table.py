@@ -117,9 +117,16 @@ class Table:
     def put_column(self, position: int, values: np.ndarray) -> None:
         """Replaces a column, or adds one after the last."""
         olds = list(map(self._values, self.rows))  # comments are found before any line changes
-        for row, old, value in zip(self.rows, olds, values.tolist(), strict=True):
-            new = text.with_cell(old, self.separator, position, str(value).removesuffix(".0"))
+        cells = [cell.removesuffix(".0") for cell in values.astype(str).tolist()]
+        if any("." in cell for cell in cells) and self._has_decimal_commas():
+            cells = [cell.replace(".", ",") for cell in cells]
+        for row, old, cell in zip(self.rows, olds, cells, strict=True):
+            new = text.with_cell(old, self.separator, position, cell)
             self.lines[row] = new + self.lines[row][len(old) :]
+
+    def _has_decimal_commas(self) -> bool:
+        cells = (cell for row in self.rows for cell in self.cells(row))
+        return any("," in cell and text.is_numeric(cell) for cell in cells)
 
 
 def _are_words(cells: list[str]) -> bool:

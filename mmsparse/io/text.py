@@ -90,7 +90,7 @@ def with_cell(line: str, separator: str, position: int, cell: str) -> str:
     """A line with one cell replaced, or added at its end."""
     cells = split(line, separator)
     if position >= len(cells):
-        return (bare(line) if separator == " " else line) + separator + cell
+        return (bare(line) if separator == " " else line) + separator + _quoted(cell, separator)
     cells[position] = cell
     return separator.join(_quoted(cell, separator) for cell in cells)
 

@@ -75,6 +75,8 @@ def test_a_copy_has_its_source_s_bytes_but_for_the_classes(
         (6, {"field": "Classification"}, [2, 7, 18, 5, 7]),
         (6, {"keep_noise": False}, [2, 2, 2, 5, 7]),
         (6, {"field": "user_data"}, [2] * 5),
+        (1, {"keep": [1, 64]}, [1, 7, 2, 5, 7]),
+        (6, {"keep": [18], "field": "user_data"}, [2, 2, 18, 2, 2]),
     ],
 )
 def test_noise_and_withheld_points_keep_their_class(tmp_path, point_format, settings, expected):
@@ -108,11 +110,14 @@ def test_a_new_field_follows_all_the_extra_bytes(tmp_path, parts, undescribed, n
     before = io.read_points(source).fields
     np.testing.assert_array_equal(before["width"], points[:, 59:61].copy().view("<u2")[:, 0])
     np.testing.assert_array_equal(before["echo"], points[:, 61].view("i1") / 2 + 1)
-    io.write_point_labels(source, copy, LABELS - 999, "Predicted")
-    np.testing.assert_equal(io.read_points(copy).fields, before | {"predicted": LABELS - 999})
+    extra = {"sure": LABELS / 8}
+    io.write_point_labels(source, copy, LABELS - 999, "Predicted", extra=extra)
+    after = io.read_points(copy).fields
+    np.testing.assert_equal(after, before | extra | {"predicted": LABELS - 999})
+    np.testing.assert_array_equal(read_with_laspy(copy).sure, extra["sure"])
     np.testing.assert_array_equal(read_with_laspy(copy).predicted, LABELS - 999)
     data = copy.read_bytes()
-    np.testing.assert_array_equal(unpacked_by_laszip(data)[:, :-4], points)
+    np.testing.assert_array_equal(unpacked_by_laszip(data)[:, :-8], points)
     assert data.count(WIDTH + ECHO) == 1
     assert data[struct.unpack_from("<Q", data, 227)[0] + 60 :].startswith(WAVEFORMS)
 

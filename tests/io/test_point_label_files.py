@@ -7,6 +7,8 @@ from disk import full_disk, write
 
 from mmsparse import io
 
+SHARES = np.linspace(0, 1, COUNT, dtype=np.float32)
+
 
 @pytest.mark.parametrize("name", CLOUDS)
 def test_labels_are_added_then_replaced_and_all_else_is_kept(tmp_path, name):
@@ -22,6 +24,46 @@ def test_labels_are_added_then_replaced_and_all_else_is_kept(tmp_path, name):
         np.testing.assert_array_equal(after.kept, before.kept)
         np.testing.assert_array_equal(after.xyz, before.xyz)
         np.testing.assert_equal(after.fields, before.fields | {field: labels})
+
+
+@pytest.mark.parametrize("name", [name for name in CLOUDS if name != "matrix.npy"])
+def test_extra_values_and_kept_classes_go_beside_the_labels(tmp_path, name):
+    xyz = XYZ.copy()
+    xyz[3, 1] = np.nan
+    source, first, second = write_cloud(tmp_path, name, xyz), *(tmp_path / n / name for n in "12")
+    kept = io.read_points(source).kept
+    classes, sure, high = LABELS[kept], SHARES[kept], SHARES[kept] * -90
+    io.write_point_labels(source, first, classes, keep_noise=False, extra={"Sure": sure / 2})
+    before = io.read_points(first)
+    np.testing.assert_array_equal(before.fields["sure"].astype("f4"), sure / 2)
+
+    extra = {"sure": sure, "high": high}
+    io.write_point_labels(first, second, classes + 20, "guess", keep=[2, 5], extra=extra)
+    after = io.read_points(second)
+    np.testing.assert_array_equal(after.xyz, before.xyz)
+    guess = np.where(np.isin(classes, [2, 5]), classes, classes + 20)
+    fields = after.fields | {key: after.fields[key].astype("f4") for key in extra}
+    np.testing.assert_equal(fields, before.fields | extra | {"guess": guess})
+
+
+@pytest.mark.parametrize(
+    "name, options, problem",
+    [
+        ("matrix.npy", {"extra": {"sure": SHARES}}, "a plain array has no named fields"),
+        ("named.npz", {"extra": {"intensity": SHARES}}, "intensity that is not of plain floats"),
+        ("new.las", {"extra": {"intensity": SHARES}}, "intensity that is not of plain floats"),
+        ("new.las", {"extra": {"sure": SHARES}, "field": "Sure"}, "must be different fields"),
+        ("big.ply", {"extra": {"sure": SHARES[1:]}}, "has 40 points, but the values of sure"),
+        ("big.ply", {"keep": [7]}, "no field label, so it has no classes to keep"),
+        ("big.ply", {"extra": {"a": SHARES}, "field": "intensity"}, "big.ply: label -1 does not"),
+        ("new.las", {"keep": [300], "field": "user_data"}, "does not fit user_data"),
+    ],
+)
+def test_fields_that_a_cloud_cannot_have_are_refused(tmp_path, name, options, problem):
+    labels = LABELS - (name == "big.ply")
+    with pytest.raises(ValueError, match=problem):
+        io.write_point_labels(write_cloud(tmp_path, name), tmp_path / f"2{name}", labels, **options)
+    assert os.listdir(tmp_path) == [name]
 
 
 @pytest.mark.parametrize(
@@ -44,8 +86,9 @@ def test_headers_and_other_elements_are_kept(tmp_path, name, parts):
 @pytest.mark.parametrize("name", ["headed.csv", "bare.xyz", "ascii.pcd"])
 def test_text_is_written_back_however_it_was_saved(tmp_path, name, way):
     source = write(tmp_path / name, RESAVED[way](CLOUDS[name](XYZ).decode().replace(",", " ")))
-    io.write_point_labels(source, tmp_path / "out" / name, LABELS)
+    io.write_point_labels(source, tmp_path / "out" / name, LABELS, extra={"sure": SHARES})
     before, after = io.read_points(source), io.read_points(tmp_path / "out" / name)
+    np.testing.assert_array_equal(after.fields.pop("sure").astype("f4"), SHARES)
     np.testing.assert_equal(after.fields, before.fields | {"label": LABELS})
     np.testing.assert_array_equal(after.xyz, before.xyz)
 
