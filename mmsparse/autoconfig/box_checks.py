@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from mmsparse.autoconfig.survey import Survey, warn_of
-from mmsparse.datasets.folder.box_fit import Objects, check_fit
+from mmsparse.datasets.folder.box_fit import Objects, check_fit, file_to_check
 
 RARE_BOXES = 10
 
 
 def check_boxes(found: Survey, objects: Objects, z_is_stated: bool) -> None:
     """Raises where most boxes miss their objects. `objects` are those of all the clouds."""
-    by_file = {cloud.frame.boxes[0]: cloud.found for cloud in found.clouds}
+    by_file = {file_to_check(cloud.frame): cloud.found for cloud in found.clouds}
     state_z = "Say which it is, with --box-z centre or --box-z bottom"
     check_fit(by_file, None if z_is_stated else state_z)
     hollow = [path for path, own in by_file.items() if not own.inside.all()]

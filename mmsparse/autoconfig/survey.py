@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from mmsparse.datasets.base import check_files
-from mmsparse.datasets.encoding import PER_CLOUD, Encoding, typical_top
+from mmsparse.datasets.encoding import NORMALS, PER_CLOUD, Encoding, typical_top
 from mmsparse.datasets.folder.layout import NO_CLOUD, Frame, Layout
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
 from mmsparse.datasets.folder.selection import Selection
 from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS
 from mmsparse.io import LABEL_FIELDS, PointCloud, read_points
+from mmsparse.io.box_json import LABELCLOUD_CLASSES, labelcloud_mode
 from mmsparse.io.whole_numbers import is_whole
 
 INPUT_FIELDS = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
 FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation
 PROBED_CLOUDS = 50  # looked at for a field of labels
 _UNNAMED = (".npy", ".txt", ".xyz", ".csv", ".tsv", ".asc", ".pts")  # columns may have no names
+_LABEL_FIELD = re.compile("|".join([*LABEL_FIELDS, r"segment\d+"]))  # as ScanNet's segment20
 _COUNTS = ("return_number", "number_of_returns")  # which mean the same in every file
 
 
@@ -74,7 +76,18 @@ class Survey:
             if any(name in cloud.varied for cloud in self.clouds):
                 alike = max(live) <= 4 * min(live) or name in _COUNTS
                 scales[name] = _full_scale(max(live)) if alike else PER_CLOUD
-        return scales
+        return scales | self._normals()
+
+    def _normals(self) -> dict[str, float]:
+        """Their parts share one divisor, so that they can turn with their points."""
+        for names in NORMALS:
+            tops = [[cloud.tops.get(name, np.nan) for name in names] for cloud in self.filled()]
+            lengths = np.linalg.norm(tops, axis=1)  # from 1 to the root of 3, for unit normals
+            if (lengths > 0).all():
+                return dict.fromkeys(
+                    names, 1 if lengths.max() < 2 else float(f"{np.max(tops):.3g}")
+                )
+        return {}
 
 
 def _full_scale(top: float) -> float:
@@ -90,6 +103,8 @@ def choose_reader(
     boxed, labelled = any(f.boxes for f in frames), any(f.point_labels for f in frames)
     if label_field and task == DETECTION:
         raise ValueError("--label-field is for segmentation")
+    if labelled and not task and _is_labelclouds_segmentation(layout):
+        task = SEGMENTATION
     if task == DETECTION and not boxed:
         raise ValueError(f"no cloud in {root} has a file of boxes{_hint(layout)}")
     if boxed and not label_field and task != SEGMENTATION:
@@ -107,6 +122,12 @@ def choose_reader(
     return reader
 
 
+def _is_labelclouds_segmentation(layout: Layout) -> bool:
+    """In that mode it also saves the boxes with which the points were picked."""
+    lists = (path for path in layout.class_lists if path.name == LABELCLOUD_CLASSES)
+    return any(labelcloud_mode(path) == "semantic_segmentation" for path in lists)
+
+
 def _is_semantickitti(layout: Layout, reader: Reader) -> bool:
     """Other data sets borrow the layout, and number their classes from 0 without its gaps."""
     frame = next(filter(reader.label_files, layout.frames), None)
@@ -117,20 +138,24 @@ def _is_semantickitti(layout: Layout, reader: Reader) -> bool:
 
 
 def _hint(layout: Layout) -> str:
+    if doubts := {frame.why_unlabelled for frame in layout.frames} - {Frame.why_unlabelled}:
+        return f" (those that it has do not count: {'; or '.join(sorted(doubts))})"
     strays = [path for path, reason in layout.left_out.items() if reason == NO_CLOUD]
     stray = f"; {strays[0]} matches none" if strays else ""
     return f" (labels need the name of their cloud{stray})"
 
 
 def _find_label_field(layout: Layout, bin_width: int | None) -> str:
+    if any(frame.why_unlabelled != Frame.why_unlabelled for frame in layout.frames):
+        raise ValueError(f"{layout.root} has no labels{_hint(layout)}")
     seen: set[str] = set()
     values_of: dict[str, set[Any]] = defaultdict(set)
     for frame in spread(layout.frames, PROBED_CLOUDS):
         fields = read_points(frame.cloud, bin_width).fields
         seen |= fields.keys()
-        for name in fields.keys() & LABEL_FIELDS:
+        for name in filter(_LABEL_FIELD.fullmatch, fields):
             values_of[name].update(np.unique(fields[name])[:2].tolist())
-    varied = [name for name in LABEL_FIELDS if len(values_of[name]) > 1]
+    varied = [name for name, values in values_of.items() if len(values) > 1]
     if len(varied) > 1:
         raise ValueError(
             f"the fields {' and '.join(varied)} both hold labels: choose one with --label-field"
@@ -173,7 +198,7 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
         inputs = {
             k: np.nan_to_num(v, posinf=0, neginf=0)
             for k, v in cloud.fields.items()
-            if k in INPUT_FIELDS and v.dtype.kind in "iuf"
+            if (k in INPUT_FIELDS or any(k in names for names in NORMALS)) and v.dtype.kind in "iuf"
         }
         tops = {name: typical_top(values) for name, values in inputs.items()}
         varied = {name for name, values in inputs.items() if (values != values[:1]).any()}

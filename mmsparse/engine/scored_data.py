@@ -9,7 +9,7 @@ from mmsparse.config.run_config import RunConfig
 from mmsparse.config.schema import encoding_of
 from mmsparse.datasets import FolderDataset
 from mmsparse.datasets.base import LidarDataset
-from mmsparse.datasets.folder.box_fit import check_fit, inspect_boxes
+from mmsparse.datasets.folder.box_fit import check_fit, file_to_check, inspect_boxes
 from mmsparse.datasets.input_spread import InputSpread, Remedies
 from mmsparse.engine.training_data import names_training_path, spaced_samples
 from mmsparse.inference.predictor import check_sensor_frame
@@ -47,7 +47,7 @@ def check_scored_data(
             features = encoding.features(cloud.fields, len(cloud), name)
             check(cloud.xyz, features, name, remedies)
             if new_boxes:
-                objects[frame.boxes[0]] = inspect_boxes(cloud.xyz, reader.boxes(frame))
+                objects[file_to_check(frame)] = inspect_boxes(cloud.xyz, reader.boxes(frame))
         check_fit(objects, STATE_Z)
     elif isinstance(dataset, LidarDataset):
         for index in spaced_samples(dataset):

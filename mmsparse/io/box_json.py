@@ -5,13 +5,13 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsparse.io.fields import AXES
+from mmsparse.io.json_items import from_centre, get, lowered, number, numbers, pick, turns
 from mmsparse.io.limits import check_file
 from mmsparse.io.text import MAX_TEXT_BYTES, first_lines
 from mmsparse.utils.checks import check_point_range
@@ -42,8 +42,10 @@ def track_id(value: object) -> int | None:
     Tools let people type any text. That becomes a large number, the same in every file.
     """
     text = "" if value is None else str(value).strip()
-    if number := re.fullmatch(r"([+-]?[0-9]{1,15})(\.0*)?", text):
-        return int(number[1]) if int(number[1]) >= 0 else None
+    if text in ("undefined", "null"):  # as SUSTechPOINTS saves a box that has no id
+        return None
+    if digits := re.fullmatch(r"([+-]?[0-9]{1,15})(\.0*)?", text):
+        return int(digits[1]) if int(digits[1]) >= 0 else None
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
     return 10**14 + int.from_bytes(digest[:6], "big") if text else None
 
@@ -58,9 +60,9 @@ def check_upright(where: str, roll: float, pitch: float) -> None:
         )
 
 
-def load_json(path: Path) -> Any:
+def load_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
     """None for a file of white space."""
-    check_file(path, MAX_TEXT_BYTES)
+    check_file(path, limit)
     data = path.read_bytes()
     try:
         return json.loads(data) if data.strip() else None
@@ -72,9 +74,8 @@ def load_json(path: Path) -> Any:
         raise ValueError(f"{path}: damaged, or not JSON: {error}") from None
 
 
-def read(path: Path, yaw_unit: str | None) -> list[BoxRow]:
-    document = load_json(path)
-    top = _lowered(document) if isinstance(document, dict) else {}
+def read(path: Path, document: Any, yaw_unit: str | None) -> list[BoxRow]:
+    top = lowered(document) if isinstance(document, dict) else {}
     parse: Callable[[Any], tuple[Any, list[float]]]  # a class; a box, its roll and its pitch
     if top.get("format") == FORMAT:
         if top.get("version") != VERSION:
@@ -90,26 +91,26 @@ def read(path: Path, yaw_unit: str | None) -> list[BoxRow]:
     if not isinstance(objects, list) or (objects and not any(map(_has_geometry, objects))):
         raise ValueError(
             f"{path}: not boxes in a format that mmsparse reads; convert them to the JSON of "
-            "labelCloud or SUSTechPOINTS, or to lines of x y z dx dy dz yaw class"
+            "labelCloud, SUSTechPOINTS or Supervisely, or to lines of x y z dx dy dz yaw class"
         )
     in_degrees = parse is _labelcloud and _angle_unit(path, objects, yaw_unit) == "degrees"
 
     rows: list[BoxRow] = []
-    for number, item in enumerate(objects, 1):
-        where = f"{path}, object {number}"
+    for index, item in enumerate(objects, 1):
+        where = f"{path}, object {index}"
         try:
             name, box = parse(item)
             if isinstance(name, bool) or not isinstance(name, str | int):
                 raise ValueError(f"its class is {name!r:.40}, not a name")
-            score = _lowered(item).get("score")
-            if in_degrees and "vertices" not in _lowered(item):
+            score = lowered(item).get("score")
+            if in_degrees and "vertices" not in lowered(item):
                 box[6:] = map(math.radians, box[6:])
-            score = None if score is None else _number(score)
-            velocity = _velocity(_lowered(item).get("velocity"))
+            score = None if score is None else number(score)
+            velocity = _velocity(lowered(item).get("velocity"))
         except (ValueError, OverflowError) as error:
             raise ValueError(f"{where}: {error}") from None
         check_upright(where, *box[7:])
-        track = track_id(_lowered(item).get("obj_id" if parse is _sustech else "id"))
+        track = track_id(lowered(item).get("obj_id" if parse is _sustech else "id"))
         rows.append(BoxRow(where, str(name), box[:7], score, velocity, track))
     return rows
 
@@ -159,7 +160,7 @@ def listed_classes(path: Path | None) -> dict[int, str]:
     """The names of class ids in a file like labelCloud's `_classes.json`."""
     try:
         classes = _settings(path).get("classes", [])
-        return {int(_number(_get(item, "id"))): str(_get(item, "name")) for item in classes}
+        return {int(number(get(item, "id"))): str(get(item, "name")) for item in classes}
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{path}: not labelCloud's list of classes: {error}") from None
 
@@ -170,6 +171,11 @@ def labelcloud_settings(label_file: Path) -> tuple[Path | None, str]:
     return path, str(_settings(path).get("format"))
 
 
+def labelcloud_mode(path: Path) -> str:
+    """What a `_classes.json` says is being labelled."""
+    return str(_settings(path).get("type"))
+
+
 def _settings_file(label_file: Path) -> Path | None:
     """It stands among the box files, and above the folder of point labels."""
     places = (folder / LABELCLOUD_CLASSES for folder in label_file.absolute().parents[:2])
@@ -178,79 +184,43 @@ def _settings_file(label_file: Path) -> Path | None:
 
 def _settings(path: Path | None) -> dict[str, Any]:
     settings = load_json(path) if path else None
-    return _lowered(settings) if isinstance(settings, dict) else {}
-
-
-def _lowered(item: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in item.items()}
+    return lowered(settings) if isinstance(settings, dict) else {}
 
 
 def _has_geometry(item: Any) -> bool:
-    """Other tools, such as Supervisely, have lists of `objects` too."""
+    """Other tools have lists of `objects` too."""
     keys = {"box", "psr", "centroid", "dimensions", "vertices"}
-    return isinstance(item, dict) and not keys.isdisjoint(_lowered(item))
-
-
-def _get(item: Any, key: str) -> Any:
-    if not isinstance(item, dict) or key not in (item := _lowered(item)):
-        raise ValueError(f"it has no {key!r}")
-    return item[key]
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise ValueError(f"{value!r:.40} is not a number")
-    return float(value)
-
-
-def _numbers(values: Any, count: int) -> list[float]:
-    if not isinstance(values, list) or len(values) != count:
-        raise ValueError(f"{values!r:.60} is not {count} numbers")
-    return list(map(_number, values))
-
-
-def _pick(item: Any, key: str, parts: Iterable[str] = AXES) -> list[float]:
-    return [_number(_get(_get(item, key), part)) for part in parts]
+    return isinstance(item, dict) and not keys.isdisjoint(lowered(item))
 
 
 def _velocity(value: Any) -> list[float] | None:
     """From a list or from x and y. One along z is not needed."""
     if isinstance(value, dict):
-        value = [_get(value, axis) for axis in "xy"]
+        value = [get(value, axis) for axis in "xy"]
     if isinstance(value, list) and len(value) in (2, 3):
-        return [math.nan if part is None else _number(part) for part in value[:2]]
-    return None if value is None else _numbers(value, 2)
-
-
-def _turns(item: Any, key: str) -> list[float]:
-    """Yaw, roll and pitch."""
-    (yaw,), turns = _pick(item, key, "z"), _lowered(_get(item, key))
-    return [yaw, *(_number(turns.get(axis, 0)) for axis in "xy")]
-
-
-def _from_centre(centre: Sequence[float], size: Sequence[float], turns: list[float]) -> list[float]:
-    return [centre[0], centre[1], centre[2] - size[2] / 2, *size, *turns]
+        return [math.nan if part is None else number(part) for part in value[:2]]
+    return None if value is None else numbers(value, 2)
 
 
 def _ours(item: Any) -> tuple[Any, list[float]]:
-    return _get(item, "name"), [*_numbers(_get(item, "box"), 7), 0, 0]
+    return get(item, "name"), [*numbers(get(item, "box"), 7), 0, 0]
 
 
 def _sustech(item: Any) -> tuple[Any, list[float]]:
-    psr = _get(item, "psr")
-    box = _from_centre(_pick(psr, "position"), _pick(psr, "scale"), _turns(psr, "rotation"))
-    return _get(item, "obj_type"), box
+    psr = get(item, "psr")
+    box = from_centre(pick(psr, "position"), pick(psr, "scale"), turns(psr, "rotation"))
+    return get(item, "obj_type"), box
 
 
 def _labelcloud(item: Any) -> tuple[Any, list[float]]:
-    name = _get(item, "name")
-    if "vertices" not in _lowered(item):
-        size = _pick(item, "dimensions", ("length", "width", "height"))
-        return name, _from_centre(_pick(item, "centroid"), size, _turns(item, "rotations"))
-    vertices = _get(item, "vertices")
+    name = get(item, "name")
+    if "vertices" not in lowered(item):
+        size = pick(item, "dimensions", ("length", "width", "height"))
+        return name, from_centre(pick(item, "centroid"), size, turns(item, "rotations"))
+    vertices = get(item, "vertices")
     if not isinstance(vertices, list) or len(vertices) != 8:
         raise ValueError("it must have eight vertices")
-    corners = np.array([_numbers(vertex, 3) for vertex in vertices])
+    corners = np.array([numbers(vertex, 3) for vertex in vertices])
     with np.errstate(all="ignore"):
         edges = corners[[3, 1, 4]] - corners[0]  # along the length, the width and the height
         size = np.linalg.norm(edges, axis=1)
@@ -261,7 +231,7 @@ def _labelcloud(item: Any) -> tuple[Any, list[float]]:
             raise ValueError("its vertices are not those of a box, in labelCloud's order")
     yaw = math.atan2(edges[0, 1], edges[0, 0])
     tilt = math.atan2(math.hypot(*edges[2, :2]), abs(edges[2, 2]))
-    return name, _from_centre(corners.mean(0), size, [yaw, tilt, 0])
+    return name, from_centre(corners.mean(0), size, [yaw, tilt, 0])
 
 
 def _angles(objects: Any) -> list[float]:
@@ -269,7 +239,7 @@ def _angles(objects: Any) -> list[float]:
     angles = []
     for item in objects if isinstance(objects, list) else ():
         try:
-            angles += _turns(item, "rotations")
+            angles += turns(item, "rotations")
         except (ValueError, OverflowError):
             continue
     return angles
@@ -284,7 +254,7 @@ def _unit_shown_by(angles: list[float]) -> str | None:
 
 def _unit_of_file(path: Path) -> str | None:
     try:
-        return _unit_shown_by(_angles(_get(load_json(path), "objects")))
+        return _unit_shown_by(_angles(get(load_json(path), "objects")))
     except (ValueError, OSError):
         return None
 

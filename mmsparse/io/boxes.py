@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmsparse.io import box_json, box_text
+from mmsparse.io import box_exports, box_json, box_text
 from mmsparse.io.box_json import BoxRow
 from mmsparse.io.limits import MAX_COORDINATE
 from mmsparse.io.text import composed
@@ -68,9 +68,13 @@ class Boxes:
 
 
 def read_boxes(
-    path: StrPath, wrap: bool = True, box_z: str = "bottom", yaw_unit: str | None = None
+    path: StrPath,
+    wrap: bool = True,
+    box_z: str = "bottom",
+    yaw_unit: str | None = None,
+    cloud: StrPath | None = None,
 ) -> Boxes:
-    """Reads text lines, KITTI's objects, or the JSON of labelCloud, SUSTechPOINTS or mmsparse.
+    """Reads text lines, KITTI's objects, our JSON, or the files of a labelling tool.
 
     Args:
         path: The file, with one of `BOX_SUFFIXES`.
@@ -78,6 +82,8 @@ def read_boxes(
         box_z: What z is in the file, "bottom" or "centre".
         yaw_unit: "radians", "degrees", or None for not stated. Like `box_z`, it counts only where
             neither the format nor a heading settles the matter.
+        cloud: The path of the cloud whose boxes to read, where the file labels many: Supervisely's
+            `annotation.json`, and CVAT's `tracklet_labels.xml` and Datumaro files.
 
     Returns:
         The boxes in their cloud's frame, with z at the bottom and yaw in radians.
@@ -90,10 +96,7 @@ def read_boxes(
     if yaw_unit not in ("radians", "degrees", None):
         raise ValueError(f"yaw_unit must be radians or degrees, not {yaw_unit!r}")
     path = Path(path)
-    if path.suffix.lower() not in BOX_SUFFIXES:
-        raise ValueError(f"{path}: boxes are read from {' '.join(BOX_SUFFIXES)}")
-    is_json = path.suffix.lower() == ".json"
-    rows = box_json.read(path, yaw_unit) if is_json else box_text.read(path, box_z, yaw_unit)
+    rows = _read_rows(path, box_z, yaw_unit, cloud)
     for row in rows:
         _check(row)
     boxes = np.array([row.box for row in rows], np.float64).reshape(-1, 7)
@@ -103,6 +106,20 @@ def read_boxes(
     velocities = _filled([row.velocity for row in rows], (np.nan, np.nan))
     ids = _filled([row.id for row in rows], -1)
     return Boxes(boxes, [composed(row.name.strip()) for row in rows], scores, velocities, ids)
+
+
+def _read_rows(path: Path, box_z: str, yaw_unit: str | None, cloud: StrPath | None) -> list[BoxRow]:
+    if box_exports.cloud_folder(path):
+        if cloud is None:
+            raise ValueError(f"{path}: labels many clouds; say whose boxes to read, with `cloud`")
+        return box_exports.read_for(path, Path(cloud)).rows
+    if path.suffix.lower() not in BOX_SUFFIXES:
+        raise ValueError(f"{path}: boxes are read from {' '.join(BOX_SUFFIXES)}")
+    if path.suffix.lower() != ".json":
+        return box_text.read(path, box_z, yaw_unit)
+    if box_exports.is_annotation(document := box_json.load_json(path)):
+        return box_exports.read_annotation(path, document).rows
+    return box_json.read(path, document, yaw_unit)
 
 
 def box_dependencies(path: StrPath) -> list[Path]:
@@ -115,6 +132,8 @@ def box_dependencies(path: StrPath) -> list[Path]:
         The absolute paths of those that exist.
     """
     path = Path(path)
+    if box_exports.cloud_folder(path):
+        return box_exports.dependencies(path)
     return (box_json if path.suffix.lower() == ".json" else box_text).dependencies(path)
 
 

@@ -9,6 +9,7 @@ from mmsparse.io.whole_numbers import is_whole
 
 AXES = ("x", "y", "z")
 COLOURS = ("red", "green", "blue")
+NORMAL = ("normal_x", "normal_y", "normal_z")
 LABEL_FIELDS = ("label", "labels", "classification", "class", "semantic", "segment", "category")
 """The names of a cloud's fields that hold labels, in order of preference."""
 _ALIASES = {

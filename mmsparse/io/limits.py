@@ -8,6 +8,7 @@ from pathlib import Path
 
 MAX_POINTS = 50_000_000
 MAX_FILE_BYTES = 8 << 30
+MAX_EXPORT_BYTES = 512 << 20  # of one file with the boxes of many clouds
 MAX_COLUMNS = 4096
 MAX_COORDINATE = 1e12
 

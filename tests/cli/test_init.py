@@ -79,18 +79,18 @@ def test_every_file_is_used_or_listed(tmp_path, init, capsys):
         detection_folder(root / name, 3)
     (root / "radar/points/2.npy").unlink()
     (root / "radar/labels/1.txt").unlink()
-    for name in ("calib/0.txt", "README.txt", ".hidden.npy", *(f"{i}.e57" for i in range(5))):
+    for name in ("calib/0.txt", "README.txt", ".hidden.npy", *(f"{i}.rcs" for i in range(5))):
         save(root / name, "words")
     assert set(init()[1].splitlines()[1:]) == {
         "  hidden: .hidden.npy",
-        "  .e57 is no format that is read: 0.e57, 1.e57, 2.e57 and 2 more",
+        "  .rcs is no format that is read: 0.rcs, 1.rcs, 2.rcs and 2 more",
         "  notes: README.txt",
         "  calibrations: calib",
         "  labels without a cloud: radar/labels/2.txt",
         "  no label file (an empty one means no objects): radar/points/1.npy",
     }
     assert "Detection: 7 clouds" in capsys.readouterr().out
-    assert "is read: 0.e57, 1.e57, 2.e57, 3.e57, 4.e57\n" in init("--list")[1]
+    assert "is read: 0.rcs, 1.rcs, 2.rcs, 3.rcs, 4.rcs\n" in init("--list")[1]
 
 
 def test_numbered_boxes_take_the_names_of_the_class_list(tmp_path, init):

@@ -58,8 +58,8 @@ def test_the_labels_of_a_missing_cloud_do_not_go_to_a_namesake(tmp_path):
 
 
 def test_a_folder_without_clouds_says_what_it_has(tmp_path):
-    save(tmp_path / "a.e57", "")
-    with pytest.raises(FileNotFoundError, match=r"(?s)holds no point cloud.*e57 is no format"):
+    save(tmp_path / "a.rcs", "")
+    with pytest.raises(FileNotFoundError, match=r"(?s)holds no point cloud.*rcs is no format"):
         find_layout(tmp_path)
 
 

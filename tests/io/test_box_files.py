@@ -220,7 +220,7 @@ def test_a_frame_may_be_empty(tmp_path, name, text):
         ("a.json", '[\n{"psr": ', "line 2: truncated"),
         ("a.json", '[{"psr": {}}]', "object 1: it has no 'position'"),
         ("a.json", '{"frames": []}', "not boxes"),
-        ("a.json", '{"objects": [{"classTitle": "car"}], "figures": []}', "not boxes in a format"),
+        ("a.json", '{"objects": [{"classTitle": "car"}]}', "not boxes in a format"),
         ("a.json", '[{"translation": [1, 2, 3]}]', "not boxes in a format"),
         ("a.json", "[" * 100_000, "not JSON"),
         ("a.json", '{"format": "mmsparse-boxes", "version": 2}', "version 2"),

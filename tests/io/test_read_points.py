@@ -113,7 +113,7 @@ def test_columns_of_text(tmp_path, text, fields):
         ("a.npy", saved(np.save, np.zeros((3, 100))), "transpose"),
         ("a.bin", bytes(17), "truncated"),
         ("a.pcd.bin", bytes(32), "truncated"),
-        ("a.e57", "", "not a kind of cloud"),
+        ("a.rcs", "", "not a kind of cloud"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import owners
 from mmsparse.io import Boxes
+from mmsparse.io.box_exports import cloud_folder
 
 
 class Objects(NamedTuple):
@@ -34,6 +36,11 @@ def inspect_boxes(xyz: np.ndarray, found: Boxes) -> Objects:
     sunken = np.sign(points_between(-0.45, -0.15) - points_between(0.55, 1))
     moving = np.full(len(boxes), found.velocities is not None)
     return Objects(boxes, np.array(found.names, str), inside, sunken, moving)
+
+
+def file_to_check(frame: Frame) -> Path:
+    """Its file of boxes, or the cloud where that file labels others too."""
+    return frame.cloud if cloud_folder(frame.boxes[0]) else frame.boxes[0]
 
 
 def check_fit(objects: Mapping[Path, Objects], how_to_state_z: str | None) -> None:

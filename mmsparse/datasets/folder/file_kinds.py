@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from mmsparse.io import POINT_SUFFIXES
+from mmsparse.io.box_exports import CVAT_LABELS, FRAME_MAP, KEY_IDS, META
 from mmsparse.io.box_json import LABELCLOUD_CLASSES
 from mmsparse.io.limits import check_file
+from mmsparse.io.scene_folders import as_one_file
 from mmsparse.io.text import first_lines
+from mmsparse.io.tracklets import FRAME_LIST
 
 CLASS_LISTS = (LABELCLOUD_CLASSES, "classes.txt")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -17,9 +20,9 @@ SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "eval", "evaluation"
 _SPLIT_TAG = re.compile(r"[ ._-]?(set|data|dataset|split|list|files|ids)$")
 
 _CLOUD_FOLDER = re.compile(r"(point[_ -]?)?clouds?|points?|lidar|velodyne|scans?|pcds?|tiles")
-_LABEL_FOLDER = re.compile(r"labels?(_\d)?|annotations?|annos?|b?boxes|segmentation|gt")
+_LABEL_FOLDER = re.compile(r"labels?(_\d)?|annotations?|ann|annos?|b?boxes|segmentation|gt")
 _LABEL_STEM = re.compile(r"(.+)[._-](labels?|boxes)", re.IGNORECASE)
-_NOTE_STEM = re.compile(r"_?classes|readme|licen[cs]e|poses|times|calib|train[_-]?val")
+_NOTE_STEM = re.compile(r"_?classes|readme|licen[cs]e|poses|times|calib|ranking|train[_-]?val")
 
 _LABEL_SUFFIXES = (".json", ".label", ".labels", ".seg")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -112,8 +115,16 @@ def is_note(path: Path) -> bool:
     return path.suffix.lower() in _TEXT_SUFFIXES and bool(_NOTE_STEM.fullmatch(path.stem.lower()))
 
 
+def is_tool_setting(path: Path) -> bool:
+    """Whether it is one of the files that Supervisely and CVAT keep beside their labels."""
+    if path.name == META:
+        return '"classes"' in "".join(first_lines(path)) or path.with_name(KEY_IDS).exists()
+    return path.name in (KEY_IDS, FRAME_MAP, FRAME_LIST, CVAT_LABELS)
+
+
 def plain_stem(path: Path) -> str:
-    """Without a second suffix too, as in x.pcd.bin, x.copc.laz and x.pcd.json."""
+    """x for x.pcd, and also for x.pcd.bin, x.copc.laz, x.pcd.json and x/coord.npy."""
+    path = as_one_file(path)
     inner = Path(path.stem)
     return inner.stem if inner.suffix.lower() in (*POINT_SUFFIXES, ".copc") else path.stem
 
@@ -130,7 +141,7 @@ def is_label_folder(name: str) -> bool:
 
 def place_of(name: Path) -> tuple[str, ...]:
     """A file's folders, without those that only say what kind of file it is."""
-    folders = (folder.lower() for folder in name.parts[:-1])
+    folders = (folder.lower() for folder in as_one_file(name).parts[:-1])
     return tuple(f for f in folders if not (_CLOUD_FOLDER.fullmatch(f) or is_label_folder(f)))
 
 

@@ -15,15 +15,19 @@ from mmsparse.datasets.folder.file_kinds import (
     Kind,
     holds_boxes,
     is_note,
+    is_tool_setting,
     kind_of,
     place_of,
     plain_stem,
     split_listed_by,
     untagged,
 )
-from mmsparse.io import POINT_SUFFIXES
+from mmsparse.datasets.folder.tool_labels import REVIEWED, set_aside_unchecked, share_labels
+from mmsparse.io import POINT_SUFFIXES, scene_folders
+from mmsparse.io.box_exports import cloud_folder
 from mmsparse.io.class_lists import read_class_list
 from mmsparse.io.prediction_record import PREDICTIONS_RECORD, PredictionRecord
+from mmsparse.io.prelabels import PRELABELS_RECORD
 from mmsparse.utils.files import StrPath
 
 MAX_FILES = 2_000_000
@@ -32,6 +36,8 @@ _NAMED = 3  # files for each reason, in a summary
 _OTHER_FOLDERS = {
     "calib": "calibrations",
     "ego_pose": "poses",
+    "earlier_sweeps": "sweeps",
+    "related_images": "pictures",
     "work_dirs": "training runs",
     "__macosx": "hidden",
     "__pycache__": "hidden",
@@ -46,6 +52,7 @@ class Frame:
     cloud: Path
     boxes: list[Path] = field(default_factory=list)  # more than one is ambiguous
     point_labels: list[Path] = field(default_factory=list)
+    why_unlabelled: str = "no label file (an empty one means no objects)"
 
     def files_like(self, label: Path) -> list[Path]:
         return self.boxes if holds_boxes(label) else self.point_labels
@@ -93,8 +100,18 @@ def find_layout(data_root: StrPath) -> Layout:
     kinds: dict[Path, Kind] = {}
     names = _files(root, layout.left_out)
     cloud_stems = {name.stem for name in names if name.suffix.lower() in CLOUD_SUFFIXES}
+    scenes = {name.parent for name in names if scene_folders.is_scene(name)}
+    shared, reviewed = [], []
     for name in names:
-        if name.name.lower() in CLASS_LISTS:
+        if name.parent in scenes and scene_folders.is_member(name):
+            continue  # read with its cloud
+        if cloud_folder(root / name):
+            shared.append(root / name)
+        elif name.name.lower() == REVIEWED:
+            reviewed.append(root / name)
+        elif is_tool_setting(root / name):
+            layout.left_out[root / name] = "settings of a labelling tool"
+        elif name.name.lower() in CLASS_LISTS:
             layout.class_lists.append(root / name)
         elif name.stem not in cloud_stems and (split := split_listed_by(root / name)):
             layout.split_lists[root / name] = split
@@ -103,6 +120,8 @@ def find_layout(data_root: StrPath) -> Layout:
         else:
             kinds[name] = kind_of(root, name)
     _adopt(layout, _pair(layout, kinds))
+    share_labels(layout, shared)
+    set_aside_unchecked(layout, reviewed)
     if not layout.frames:
         others = f"\n{summary(root, layout.left_out)}" if layout.left_out else ""
         raise FileNotFoundError(
@@ -159,9 +178,11 @@ def _files(root: Path, left_out: LeftOut) -> list[Path]:
             names.remove(PREDICTIONS_RECORD)
             recorded.append(here)
         for path in (here / name for name in sorted(names)):
+            if path.name == PRELABELS_RECORD:
+                continue
             if path.name[0] == ".":
                 left_out[path] = "hidden"
-            elif path.suffix.lower() not in SUFFIXES:
+            elif path.suffix.lower() not in SUFFIXES and not cloud_folder(path):
                 left_out[path] = f"{path.suffix.lower() or 'no suffix'} is no format that is read"
             else:
                 paths.append(path)

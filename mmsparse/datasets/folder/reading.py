@@ -12,6 +12,7 @@ from mmsparse.datasets.encoding import Encoding, field_of, localise
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.io import Boxes, PointCloud, read_boxes, read_point_labels, read_points
 from mmsparse.io.boxes import box_dependencies
+from mmsparse.io.scene_folders import members
 from mmsparse.utils.boxes import box_of_points
 
 DETECTION, SEGMENTATION = "detection", "segmentation"
@@ -58,14 +59,15 @@ class Reader:
         """All that shape the frame's pieces."""
         labels = self.label_files(frame)
         settings = box_dependencies(labels[0]) if labels and self.task == DETECTION else []
-        return [frame.cloud, *labels, *settings]
+        return [frame.cloud, *members(frame.cloud), *labels, *settings]
 
     def cloud(self, frame: Frame) -> PointCloud:
         return read_points(frame.cloud, self.bin_width)
 
     def boxes(self, frame: Frame) -> Boxes:
         """In our convention."""
-        return read_boxes(self._label_file(frame), box_z=self.box_z, yaw_unit=self.yaw_unit)
+        path = self._label_file(frame)
+        return read_boxes(path, box_z=self.box_z, yaw_unit=self.yaw_unit, cloud=frame.cloud)
 
     def has_scores(self, frame: Frame) -> bool:
         """Whether some of its boxes come from a model, as a drawn box is certain."""

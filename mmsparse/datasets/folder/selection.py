@@ -26,8 +26,8 @@ class Selection:
         ]
         if not self._usable:
             missing = "boxes" if reader.task == DETECTION else "point labels"
-            others = f"\n{summary(layout.root, layout.left_out)}" if layout.left_out else ""
-            raise ValueError(f"no cloud in {layout.root} has a file of {missing}{others}")
+            others = summary(layout.root, self.left_out())
+            raise ValueError(f"no cloud in {layout.root} has a file of {missing}\n{others}")
 
     def frames(self, split: str) -> list[Frame]:
         """Those of a split as the folder states it, or of "all"."""
@@ -51,7 +51,7 @@ class Selection:
             if frame.name in self._excluded:
                 reason = "excluded by the config"
             elif not self._reader.is_labelled(frame):
-                reason = "no label file (an empty one means no objects)"
+                reason = frame.why_unlabelled
             elif self._split_of[frame.name] is None and not every_split:
                 reason = "in no list of a split"
             else:

@@ -1,0 +1,87 @@
+"""The label files of labelling tools: which clouds they are for, and whether they count."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmsparse.datasets.folder.file_kinds import plain_stem
+from mmsparse.io import box_exports
+from mmsparse.io.box_json import load_json
+from mmsparse.io.labelling.in_place import mark_of_file
+from mmsparse.io.prelabels import mark_of_boxes, recorded_marks
+from mmsparse.io.text import bare, read_text
+
+if TYPE_CHECKING:
+    from mmsparse.datasets.folder.layout import Frame, Layout
+
+REVIEWED = "reviewed.txt"
+UNEDITED = f"unedited pre-labels (name the cloud in {REVIEWED} to accept them, or * for all)"
+UNTOUCHED = "no boxes, which the tool also exports for a cloud that nobody has opened"
+
+
+def share_labels(layout: "Layout", files: Sequence[Path]) -> None:
+    """Gives each of `files`, which label many clouds, to the frames in its folder of clouds."""
+    for path in files:
+        folder = box_exports.cloud_folder(path)
+        frames = [frame for frame in layout.frames if folder in frame.cloud.parents]
+        for frame in frames:
+            frame.boxes.append(path)
+        try:
+            labelled = {cloud for cloud, one in box_exports.read_shared(path).items() if one.rows}
+        except (OSError, ValueError):  # named when the boxes are read
+            continue
+        if lost := labelled - {Path(os.path.abspath(frame.cloud)) for frame in frames}:
+            layout.left_out[path] = f"the boxes of {len(lost):,} clouds that are not there"
+
+
+def set_aside_unchecked(layout: "Layout", lists: Sequence[Path]) -> None:
+    """Takes from the frames the labels that nobody has made or checked. `lists` are `REVIEWED`."""
+    marks_in, is_reviewed = functools.cache(recorded_marks), _reviewed(lists)
+    for frame in layout.frames:
+        for files in (frame.boxes, frame.point_labels):
+            for path in list(files):
+                try:
+                    reason = _doubt(path, frame.cloud, marks_in(path.parent).get(path.name))
+                except (OSError, ValueError):  # named when the labels are read
+                    continue
+                if reason and not is_reviewed(frame):
+                    files.remove(path)
+                    frame.why_unlabelled = reason
+
+
+def _doubt(path: Path, cloud: Path, recorded: set[str] | None) -> str | None:
+    if recorded:
+        return UNEDITED if mark_of_file(path) in recorded else None
+    if box_exports.cloud_folder(path):
+        found = box_exports.read_for(path, cloud)
+    elif path.name.endswith(".pcd.json") and box_exports.is_annotation(document := load_json(path)):
+        found = box_exports.read_annotation(path, document)
+    else:
+        return None
+    if not found.rows:
+        return UNTOUCHED
+    mark = mark_of_boxes([row.box for row in found.rows], [row.name for row in found.rows])
+    return UNEDITED if mark in found.marks else None
+
+
+def _reviewed(lists: Sequence[Path]) -> Callable[["Frame"], bool]:
+    """A list is for the clouds under its folder. A line is a name, a path or a pattern."""
+    lines = {
+        path.parent: {bare(line).replace("\\", "/") for line in read_text(path).splitlines()}
+        for path in lists
+    }
+    patterns = {folder: [line for line in own if "*" in line] for folder, own in lines.items()}
+
+    def is_reviewed(frame: "Frame") -> bool:
+        for folder in lines.keys() & set(frame.cloud.parents):
+            names = {plain_stem(frame.cloud), frame.cloud.name}
+            names.add(frame.cloud.relative_to(folder).as_posix())
+            matches = (fnmatchcase(name, pattern) for pattern in patterns[folder] for name in names)
+            if names & lines[folder] or any(matches):
+                return True
+        return False
+
+    return is_reviewed
