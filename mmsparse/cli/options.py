@@ -47,6 +47,15 @@ def add_topic(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topic", help="of the clouds, in a recording that has several")
 
 
+def add_poses(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--poses",
+        metavar="SOURCE",
+        help="a file, a topic of odometry, a frame of /tf that stands still, or none "
+        "(default: those of the recording or folder)",
+    )
+
+
 def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
     from mmsparse.config.overrides import parse_overrides
 

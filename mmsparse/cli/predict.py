@@ -4,15 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmsparse import __version__
 from mmsparse.cli.errors import describe
-from mmsparse.cli.options import add_bin_width, add_dtype, command_parser
+from mmsparse.cli.options import add_bin_width, add_dtype, add_poses, add_topic, command_parser
 
 if TYPE_CHECKING:
-    from mmsparse.inference.results import ResultWriter
+    from mmsparse.inference import Predictor
+    from mmsparse.inference.outputs import Outputs
+    from mmsparse.inference.results import Results, ResultWriter
+    from mmsparse.inference.sources import Motion, Sources
 
 # Arguments that leave a cloud's result alone, or that count by what they name.
 _NEUTRAL = ("checkpoint", "config", "device", "dtype", "files", "list", "out", "pictures", "redo")
@@ -22,10 +26,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_parser("predict", __doc__)
     add = parser.add_argument
     add("checkpoint", type=Path, help="a .pth file")
-    add("files", nargs="+", type=Path, help="clouds, or folders of them")
+    add("files", nargs="+", type=Path, help="clouds, folders of them, or recordings")
     add("--out", "-o", type=Path, default=Path("predictions"), help="(default: predictions/)")
-    add("--format", choices=["json", "kitti"], help="of boxes (default: json)")
+    add("--format", choices=["json", "kitti", "mcap"], help="of boxes (default: json)")
     add("--min-score", type=float, metavar="S", help="of the boxes that are kept (default: 0.3)")
+    add("--track", action="store_true", help="give each box an id and a velocity")
+    add_topic(parser)
+    add_poses(parser)
+    add("--rate", type=float, metavar="HZ", help="of clouds without time stamps (default: 10)")
     add("--pictures", type=int, default=3, metavar="N", help="clouds to draw (default: 3)")
     add("--config", type=Path, help="for parts of your own, or another project's checkpoint")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if any)")
@@ -66,8 +74,12 @@ def main(argv: Sequence[str]) -> int:
     ranks.join(args.device)
     rank, processes = get_dist_info()
     with ranks.together():
-        clouds = find_clouds(args.files, args.list)
-        writer = _writer(args, clouds)
+        writer = _writer(args, find_clouds(args.files, args.list))
+        if writer.in_order and processes > 1:
+            raise ValueError("--track and this --format take every cloud in order, in one process")
+    clouds = writer.sources.inputs
+    for note in writer.sources.notes if rank == 0 else ():
+        print(note)
     with ranks.together():
         left = writer.resume(args.redo) if rank == 0 else []
     if rank == 0 and (done := len(clouds) - len(left)):
@@ -83,26 +95,52 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _writer(args: argparse.Namespace, clouds: Sequence[Path]) -> "ResultWriter":
+def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     from mmsparse.config.run_config import load_config
     from mmsparse.inference import load_model
-    from mmsparse.inference.box_results import BoxResults
-    from mmsparse.inference.label_results import LabelResults
     from mmsparse.inference.outputs import Outputs
-    from mmsparse.inference.results import Results, ResultWriter
+    from mmsparse.inference.results import ResultWriter
+    from mmsparse.inference.sources import Sources
     from mmsparse.io.prediction_record import file_digest
 
     config = load_config(args.config) if args.config else None
     model = load_model(args.checkpoint, config, args.device, args.dtype, args.vote)
-    outputs = Outputs(args.out.expanduser(), clouds)
-    results: Results
-    if model.task == "detection":
-        results = BoxResults(args.format, args.min_score)
-    elif args.format or args.min_score is not None:
-        raise ValueError("--format and --min-score are for boxes, and this model labels points")
-    else:
-        results = LabelResults(model, outputs, args.bin_width)
+    read = partial(model.read, bin_width=args.bin_width)
+    sources = Sources(paths, args.topic, read, _motion(args, model))
+    outputs = Outputs(args.out.expanduser(), sources)
+    results = _results(args, model, sources, outputs)
     options = {name: value for name, value in vars(args).items() if name not in _NEUTRAL}
     weights = file_digest(args.checkpoint.expanduser())
     settings = repr([__version__, weights, config and config.resolved(), model.dtype, options])
-    return ResultWriter(model, clouds, outputs, results, args.pictures, args.bin_width, settings)
+    return ResultWriter(model, sources, outputs, results, args.pictures, settings)
+
+
+def _motion(args: argparse.Namespace, model: "Predictor") -> "Motion":
+    from mmsparse.inference.sources import Motion
+
+    needs_poses = args.track or (args.format == "mcap" and args.poses is not None)
+    needs_times = needs_poses or args.format == "mcap"
+    if not needs_times and (args.poses or args.rate is not None):
+        raise ValueError("--poses and --rate are for --track, --format mcap and sweeps")
+    return Motion(needs_times, needs_poses, 0, args.poses, args.rate)
+
+
+def _results(
+    args: argparse.Namespace, model: "Predictor", sources: "Sources", outputs: "Outputs"
+) -> "Results":
+    from mmsparse.inference.box_results import BoxFinder, BoxResults
+    from mmsparse.inference.label_results import LabelResults
+
+    if model.task != "detection":
+        if args.format or args.min_score is not None or args.track:
+            raise ValueError(
+                "--track, --format and --min-score are for boxes, and this model labels points"
+            )
+        return LabelResults(model, outputs, args.bin_width, sources.frames)
+    find = BoxFinder(args.min_score, args.track)
+    if args.format == "mcap":
+        from mmsparse.inference.mcap_results import McapResults
+
+        return McapResults(find, outputs, sources)
+    moves_range = model.encoding.recentre or model.encoding.block_size
+    return BoxResults(find, args.format, None if moves_range else model.module.point_range)

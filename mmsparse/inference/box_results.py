@@ -1,25 +1,71 @@
-"""The files of boxes that `predict` writes."""
+"""The boxes that `predict` keeps of a prediction, and the files of them that it writes."""
 
+import contextlib
+import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.sources import Source
 from mmsparse.io import Boxes, write_boxes
+from mmsparse.io.poses import SECOND
+from mmsparse.tracking import Tracker
 from mmsparse.utils.checks import check_fraction
 
 MIN_SCORE = 0.3
 
 
-class BoxResults:
-    """A file of boxes for each cloud. `results.Results` describes the methods."""
+class BoxFinder:
+    """Gives a prediction's confident boxes or, if it `tracks`, the tracks that they continue.
 
-    def __init__(self, box_format: str | None, min_score: float | None) -> None:
-        self._suffix = ".txt" if box_format == "kitti" else ".json"
+    It then needs the clouds in order. No two tracks of a run share an id.
+    """
+
+    def __init__(self, min_score: float | None, tracks: bool) -> None:
         self._min_score = check_fraction(
             "--min-score", MIN_SCORE if min_score is None else min_score
         )
+        self.tracks, self._tracker = tracks, Tracker()
+        self._last: tuple[Path, int] | None = None  # the sequence, and the time in it
+        self._first_id = self._free_id = 0
+
+    def __call__(self, source: Source, found: Prediction) -> Boxes:
+        assert found.boxes is not None and found.scores is not None
+        names = [found.classes[label] for label in found.labels]
+        boxes = Boxes(found.boxes, names, found.scores, found.velocities)
+        boxes = boxes[found.scores >= self._min_score]
+        return self._tracked(source, boxes) if self.tracks else boxes
+
+    def _tracked(self, source: Source, boxes: Boxes) -> Boxes:
+        sequence, time = self._last or (None, 0)
+        if sequence == source.sequence and source.time <= time:
+            warnings.warn(
+                f"{sequence}: tracks begin anew where a stamp is not after the one before",
+                stacklevel=1,
+            )
+        if sequence != source.sequence or source.time <= time:
+            self._tracker, self._first_id = Tracker(), self._free_id
+        self._last = source.sequence, source.time
+        tracks = self._tracker.update(boxes, source.time / SECOND, source.pose)
+        assert tracks.ids is not None
+        ids = tracks.ids + self._first_id
+        self._free_id = max(self._free_id, int(ids.max(initial=-1)) + 1)
+        return replace(tracks, ids=ids)
+
+
+class BoxResults:
+    """A file of boxes for each cloud. `results.Results` describes the methods."""
+
+    def __init__(
+        self, find: BoxFinder, box_format: str | None, point_range: Sequence[float] | None
+    ) -> None:
+        self._find, self.in_order, self._point_range = find, find.tracks, point_range
+        self._suffix = ".txt" if box_format == "kitti" else ".json"
+        if find.tracks and box_format == "kitti":
+            raise ValueError("KITTI's lines have no place for the ids of --track; use JSON")
 
     def suffix(self, cloud: Path) -> str:
         return self._suffix
@@ -30,16 +76,13 @@ class BoxResults:
     def keep(self, paths: Collection[Path]) -> None:
         pass
 
-    def write(
-        self, source: Path, path: Path, found: Prediction
-    ) -> tuple[Counter[str], dict[str, Any]]:
-        boxes = self._confident(found)
-        write_boxes(path, boxes)
-        return Counter(boxes.names), {"boxes": boxes}
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[list[str]]:
+        yield []
 
-    def _confident(self, found: Prediction) -> Boxes:
-        assert found.boxes is not None and found.scores is not None
-        kept = found.scores >= self._min_score
-        names = [found.classes[label] for label in found.labels[kept]]
-        velocities = None if found.velocities is None else found.velocities[kept]
-        return Boxes(found.boxes[kept], names, found.scores[kept], velocities)
+    def write(
+        self, source: Source, path: Path, found: Prediction
+    ) -> tuple[Counter[str], dict[str, Any]]:
+        boxes = self._find(source, found)
+        write_boxes(path, boxes, source.stamp, self._point_range)
+        return Counter(boxes.names), {"boxes": boxes}

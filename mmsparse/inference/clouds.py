@@ -5,17 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmsparse.datasets.folder.file_kinds import Kind, kind_of
-from mmsparse.datasets.folder.layout import find_layout, report_left_out
-from mmsparse.io import read_boxes
+from mmsparse.datasets.folder.layout import find_layout, natural_order, report_left_out
+from mmsparse.io import is_recording, read_boxes
+from mmsparse.io.prediction_record import PREDICTIONS_RECORD
 
 
 def find_clouds(paths: Sequence[Path], list_all: bool = False) -> list[Path]:
-    """The files, and the clouds in the folders, each once. Other files are listed in a warning."""
+    """The files and recordings, and the clouds in the folders, each once.
+
+    A folder without clouds gives its recordings. Other files are listed in a warning.
+    """
     found: dict[str, Path] = {}
     for path in (path.expanduser() for path in paths):
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file or folder")
-        inside = _clouds_in(path, list_all) if path.is_dir() else [path]
+        try:
+            is_folder = path.is_dir() and not is_recording(path)
+            inside = _clouds_in(path, list_all) if is_folder else [path]
+        except FileNotFoundError:
+            if not (inside := _recordings_in(path)):
+                raise
         found |= {os.path.abspath(cloud): cloud for cloud in inside}
     return list(found.values())
 
@@ -39,6 +48,16 @@ def _clouds_in(folder: Path, list_all: bool) -> list[Path]:
     left_out |= dict.fromkeys((*layout.class_lists, *layout.split_lists), "lists")
     report_left_out(layout.root, left_out, list_all)
     return clouds
+
+
+def _recordings_in(folder: Path) -> list[Path]:
+    found = []
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: natural_order(path.name)):
+        if is_recording(path):
+            found.append(path)
+        elif path.is_dir() and not (path.is_symlink() or (path / PREDICTIONS_RECORD).exists()):
+            found += _recordings_in(path)
+    return found
 
 
 def _no_boxes(path: Path) -> bool:

@@ -1,10 +1,12 @@
 """The labelled copies that `predict` writes, and the list of their classes."""
 
+import contextlib
 import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ import numpy as np
 
 from mmsparse.inference.outputs import Outputs
 from mmsparse.inference.predictor import Prediction, Predictor
+from mmsparse.inference.sources import Source
 from mmsparse.io import labelled_suffix, write_point_labels
 from mmsparse.io.box_json import LABELCLOUD_CLASSES
 from mmsparse.io.class_lists import read_class_list
 from mmsparse.io.fields import COLOURS
+from mmsparse.io.pcd import write_cloud
 from mmsparse.io.scans import width_of
 from mmsparse.utils.files import atomic_write
 
@@ -23,7 +27,12 @@ from mmsparse.utils.files import atomic_write
 class LabelResults:
     """A labelled copy of each cloud. `results.Results` describes the methods."""
 
-    def __init__(self, model: Predictor, outputs: Outputs, bin_width: int | None) -> None:
+    in_order = False
+
+    def __init__(
+        self, model: Predictor, outputs: Outputs, bin_width: int | None, frames: Collection[Path]
+    ) -> None:
+        self._frames = frames  # of recordings, which have no file to copy
         self._model, self._outputs, self._bin_width = model, outputs, bin_width
         self._values = model.encoding.values or range(len(model.classes))
         self._named = any(isinstance(value, str) for value in self._values)
@@ -31,7 +40,9 @@ class LabelResults:
         self._one_thread = threading.Lock()
 
     def suffix(self, cloud: Path) -> str:
-        return ".labels" if self._named else labelled_suffix(cloud)
+        if self._named:
+            return ".labels"
+        return ".pcd" if cloud in self._frames else labelled_suffix(cloud)
 
     def check(self, files: Mapping[Path, Path]) -> None:
         if not self._named:
@@ -42,8 +53,12 @@ class LabelResults:
         for path in paths:
             self._write_legend(path)
 
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[list[str]]:
+        yield []
+
     def write(
-        self, source: Path, path: Path, found: Prediction
+        self, source: Source, path: Path, found: Prediction
     ) -> tuple[Counter[str], dict[str, Any]]:
         values = np.asarray(found.values)
         if self._named:  # a cloud's fields hold numbers
@@ -51,8 +66,12 @@ class LabelResults:
                 file.write("".join(f"{name}\n" for name in values.tolist()).encode())
         else:
             field = _field_to_write(self._model.encoding.label_field)
-            width = width_of(source, self._bin_width, self._model.encoding.bin_width)
-            write_point_labels(source, path, values, field, width=width)
+            if source.frame:
+                cloud, labels = source.read(), {field or "label": values.astype(np.int32)}
+                write_cloud(path, replace(cloud, fields=cloud.fields | labels))
+            else:
+                width = width_of(source.path, self._bin_width, self._model.encoding.bin_width)
+                write_point_labels(source.path, path, values, field, width=width)
             self._write_legend(path)
         counts = +Counter(dict(zip(found.classes, np.bincount(found.labels), strict=False)))
         return counts, {"labels": found.labels, "class_names": list(found.classes)}

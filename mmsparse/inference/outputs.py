@@ -4,26 +4,30 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from mmsparse.inference.sources import Sources
 from mmsparse.io.prediction_record import PredictionRecord
 from mmsparse.utils.files import before_replacing, remove_partial_files_of
 
 
 class Outputs:
-    def __init__(self, folder: Path, clouds: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, sources: Sources) -> None:
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"{folder} is a file; --out takes a folder")
         self.folder, self.record = folder, PredictionRecord(folder)
+        self._frames = sources.frames
+        clouds = [self._frames.get(cloud, cloud) for cloud in sources.inputs]
         self._common = os.path.commonpath([os.path.abspath(cloud.parent) for cloud in clouds])
-        self._inputs = {os.path.realpath(cloud) for cloud in clouds}
+        self._inputs = set(map(os.path.realpath, set().union(*sources.inputs.values())))
         self._stems = Counter(_stem_key(cloud) for cloud in clouds)
         self._claimed: dict[str, tuple[Path, Path]] = {}  # the cloud and its file
         self._recording = threading.Lock()
 
     def path_of(self, cloud: Path, suffix: str) -> Path:
         """Folders are kept, and so are the suffixes of clouds that share a stem: a.las.json."""
+        cloud = self._frames.get(cloud, cloud)
         below = os.path.relpath(os.path.abspath(cloud.parent), self._common)
         shared = self._stems[_stem_key(cloud)] > 1 and suffix != cloud.suffix
         return self.folder / below / f"{cloud.name if shared else cloud.stem}{suffix}"

@@ -3,16 +3,17 @@
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from mmsparse.inference.jobs import job_of
 from mmsparse.inference.outputs import Outputs
 from mmsparse.inference.passes import device_of
-from mmsparse.inference.pipeline import predict_files
+from mmsparse.inference.pipeline import predict_sources
 from mmsparse.inference.predictor import Prediction, Predictor
+from mmsparse.inference.sources import Source, Sources
 from mmsparse.io import PointCloud
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.progress import track
@@ -22,8 +23,10 @@ from mmsparse.visualization import draw_cloud
 class Results(Protocol):
     """One kind of file that predictions are written as."""
 
+    in_order: bool  # whether it needs every cloud of the job, one after another
+
     def suffix(self, cloud: Path) -> str:
-        """Of the file for `cloud`."""
+        """Of the file for `cloud`. It is empty if clouds have no file each."""
 
     def check(self, files: Mapping[Path, Path]) -> None:
         """Is given each cloud's file before any work, and raises if they cannot be written."""
@@ -31,8 +34,11 @@ class Results(Protocol):
     def keep(self, paths: Collection[Path]) -> None:
         """Is given the files that an earlier run has finished, in one process only."""
 
+    def opened(self) -> AbstractContextManager[list[str]]:
+        """Surrounds all the writing. The lines that it gives are shown at the end."""
+
     def write(
-        self, source: Path, path: Path, found: Prediction
+        self, source: Source, path: Path, found: Prediction
     ) -> tuple[Counter[str], dict[str, Any]]:
         """In any thread. Gives the count of each class, and arguments for `draw_cloud`."""
 
@@ -46,27 +52,30 @@ class ResultWriter:
     def __init__(
         self,
         model: Predictor,
-        clouds: Sequence[Path],
+        sources: Sources,
         outputs: Outputs,
         results: Results,
         pictures: int,
-        bin_width: int | None,
         settings: str,
     ) -> None:
         self._model, self._outputs, self._results = model, outputs, results
-        self._bin_width = bin_width
+        self.sources, self.in_order = sources, results.in_order
+        clouds = list(sources.inputs)
         self._drawing = threading.Lock()  # for matplotlib
         drawn = clouds[: check_count("--pictures", pictures)]
         self._pictures = {cloud: outputs.path_of(cloud, ".png") for cloud in drawn}
         self._files = {cloud: outputs.path_of(cloud, results.suffix(cloud)) for cloud in clouds}
-        for cloud, path in (*self._files.items(), *self._pictures.items()):
+        own_files = (pair for pair in self._files.items() if results.suffix(pair[0]))
+        for cloud, path in (*own_files, *self._pictures.items()):
             outputs.claim(cloud, path)
         results.check(self._files)
-        self._jobs = {cloud: job_of(settings, [cloud]) for cloud in clouds}
+        job = cache(partial(job_of, settings))  # a recording's frames share one
+        self._jobs = {cloud: job(tuple(files)) for cloud, files in sources.inputs.items()}
 
     def resume(self, redo: bool) -> list[Path]:
         """Tidies up after a stopped run, and gives the clouds that are still to be done."""
         self._outputs.remove_partial_files()
+        redo = redo or self.in_order
         finished = set() if redo else set(filter(self._is_finished, self._files))
         self._results.keep([self._files[cloud] for cloud in finished])
         return [cloud for cloud in self._files if cloud not in finished]
@@ -79,36 +88,37 @@ class ResultWriter:
         self, clouds: Sequence[Path], divide: Mapping[str, float], check: bool
     ) -> Iterator[str | Exception]:
         """For each cloud a line, or its error: the others go on, and the end then raises."""
-        model, failed = self._model, 0
-        divide = model.divisors(divide)
-        outcomes = predict_files(
-            clouds,
-            partial(model.read, bin_width=self._bin_width),
-            partial(model.predict, divide=divide, check=check),
+        model, done = self._model, 0
+        outcomes = predict_sources(
+            self.sources.each(clouds),
+            partial(model.predict, divide=model.divisors(divide), check=check),
             self._write,
             in_groups=device_of(model.module).type == "cuda",
+            in_order=self.in_order,
         )
-        with closing(outcomes):
-            for _, outcome in zip(track(clouds, "Predicting"), outcomes, strict=True):
-                if isinstance(outcome, Exception):
-                    if len(self._files) == 1:
-                        raise outcome
-                    failed += 1
+        with self._results.opened() as last_lines, closing(outcomes):
+            # A recording that breaks off gives one error for all its remaining frames.
+            for _, outcome in zip(track(clouds, "Predicting"), outcomes, strict=False):
+                if isinstance(outcome, Exception) and len(self._files) == 1:
+                    raise outcome
+                done += isinstance(outcome, str)
                 yield outcome
-        if failed:
-            raise ValueError(f"{failed} of {len(clouds)} clouds failed")
+        yield from last_lines
+        if done < len(clouds):
+            raise ValueError(f"{len(clouds) - done} of {len(clouds)} clouds failed")
 
-    def _write(self, source: Path, cloud: PointCloud, found: Prediction) -> str:
+    def _write(self, source: Source, cloud: PointCloud, found: Prediction) -> str:
         """Returns a line for the user."""
-        writing = partial(self._outputs.writing, source, job=self._jobs[source])
-        with writing(self._files[source]) as path:
+        writing = partial(self._outputs.writing, source.path, job=self._jobs[source.path])
+        path = self._files[source.path]
+        with writing(path) if self._results.suffix(source.path) else nullcontext():
             counts, drawn = self._results.write(source, path, found)
         summary = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
         line = f"{path}: {summary or 'nothing found'}"
         if found.outside:
             line += f"; {max(found.outside, 0.001):.1%} of the points are outside the model's range"
-        if source not in self._pictures or not len(cloud):
+        if source.path not in self._pictures or not len(cloud):
             return line
-        with self._drawing, writing(self._pictures[source]) as picture:
-            draw_cloud(picture, cloud, title=source.name, **drawn)
+        with self._drawing, writing(self._pictures[source.path]) as picture:
+            draw_cloud(picture, cloud, title=source.path.name, **drawn)
         return f"{line}; drawn in {picture}"

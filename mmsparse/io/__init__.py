@@ -9,6 +9,7 @@ from mmsparse.io.labelled_copy import labelled_side_files, labelled_suffix, writ
 from mmsparse.io.point_labels import POINT_LABEL_SUFFIXES, read_point_labels
 from mmsparse.io.points import POINT_SUFFIXES, read_points
 from mmsparse.io.recording import RecordedFrame, Recording, is_recording
+from mmsparse.io.recording_poses import RecordingPoses, read_poses
 from mmsparse.io.scans import read_scan
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "PointCloud",
     "RecordedFrame",
     "Recording",
+    "RecordingPoses",
     "box_dependencies",
     "is_recording",
     "labelled_side_files",
@@ -29,6 +31,7 @@ __all__ = [
     "read_kitti_tracks",
     "read_point_labels",
     "read_points",
+    "read_poses",
     "read_scan",
     "write_boxes",
     "write_point_labels",

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmsparse.io import text
 from mmsparse.io.fields import plain_name, unit
 from mmsparse.io.limits import MAX_COORDINATE
-from mmsparse.io.poses import pose_of, seconds_text, values_of
+from mmsparse.io.poses import Trajectory, pose_of, seconds_text, values_of
 from mmsparse.io.table import Table
 from mmsparse.io.text_tables import read_table
 from mmsparse.utils.files import atomic_write
@@ -26,6 +26,7 @@ _COLUMNS |= dict.fromkeys(("stamp", "timestamp", "time_stamp", "time", "t"), "st
 _MATRIX_WIDTHS = (12, 16)
 _BY_WIDTH = {1: ["stamp"], 8: ["stamp", *_POSE]}
 _TIME_UNITS = {"s": 9, "ms": 6, "us": 3, "ns": 0}  # powers of ten, to nanoseconds
+_TELLING_TRAVEL = 2.0
 _FORMATS = (
     "a row holds KITTI's 12 numbers, a 4 x 4 matrix, TUM's stamp x y z qx qy qz qw, or a stamp; "
     "or a heading names those columns, and perhaps file"
@@ -75,6 +76,42 @@ def write_pose_table(
         writer.writerow([file, seconds_text(stamp), *(values if poses else ())])
     with atomic_write(path) as file_:
         file_.write(text.encode(lines.getvalue()))
+
+
+def trajectory_of(table: PoseTable) -> Trajectory:
+    """Of a table that has stamps and poses."""
+    pairs = zip(table.stamps or (), table.poses or (), strict=True)
+    known = {stamp: values_of(pose) for stamp, pose in pairs if pose is not None}
+    if not known:
+        raise ValueError(f"{table.path}: all its poses are empty")
+    return Trajectory(list(known), list(known.values()))
+
+
+def lidar_poses(table: PoseTable, folders: Sequence[Path] = ()) -> list[Any]:
+    """KITTI's poses are its camera's, which show themselves by travelling along their z.
+
+    Its `calib.txt` is looked for beside the table, and in `folders`.
+    """
+    poses: Any = table.poses
+    if poses is None:
+        raise ValueError(f"{table.path}: has times, but no poses")
+    pairs = pairwise(poses) if table.of_matrices else ()
+    travel = np.abs(sum((np.linalg.solve(*pair)[:3, 3] for pair in pairs), np.zeros(3)))
+    if travel.argmax() != 2:
+        return poses
+    calibrations = [folder / "calib.txt" for folder in (table.path.parent, *folders)]
+    for calibration in filter(Path.is_file, calibrations):
+        for line in text.read_text(calibration).splitlines():
+            key, *values = line.split() or [""]
+            if key == "Tr:" and len(values) == 12 and all(map(text.is_numeric, values)):
+                to_camera = np.r_[list(map(text.to_float, values)), 0, 0, 0, 1].reshape(4, 4)
+                return [np.linalg.solve(to_camera, pose @ to_camera) for pose in poses]
+    if travel[2] > _TELLING_TRAVEL:
+        raise ValueError(
+            f"{table.path}: these poses travel along their z, as a camera's do. Put KITTI's "
+            "calib.txt beside them, or give the LiDAR's own in TUM's format"
+        )
+    return poses
 
 
 def stamp_in(number: str, stated_unit: str = "") -> int:

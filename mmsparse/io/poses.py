@@ -38,6 +38,13 @@ def seconds_text(stamp: int) -> str:
     return f"{Decimal(int(stamp)).scaleb(-9):f}"
 
 
+def no_pose(cloud: object, source: object) -> ValueError:
+    return ValueError(
+        f"{cloud}: its stamp is outside the time of the poses from {source}. If they go by "
+        f"another clock, give --poses a file of poses, or {STILL}"
+    )
+
+
 class Trajectory:
     """Poses between samples: (N,) stamps in any order, and (N, 7) rows as `pose_of` takes them."""
 

@@ -27,7 +27,7 @@ class RecordedFrame:
     """One cloud of a recording, which is not unpacked until it is read.
 
     Attributes:
-        path: The recording, with the frame's `name` below it. No such file exists.
+        path: The recording, with the topic and the frame's `name` below it. No such file exists.
         index: Its place among the topic's clouds, from 0.
         stamp: The time in its header, in nanoseconds. Where that is 0, the time it was recorded.
         frame_id: ROS's name for its coordinates.
@@ -63,6 +63,7 @@ class Recording:
     Attributes:
         name: The path's name, without its suffix.
         topic: The topic that is read.
+        files: Those that hold its messages.
     """
 
     def __init__(self, path: StrPath, topic: str | None = None) -> None:
@@ -75,7 +76,8 @@ class Recording:
             raise ValueError(f"{self.path}: not a .bag, .mcap or .db3 file, or a ROS 2 bag folder")
         own_name = self.path.resolve().name if self.path.is_dir() else self.path.name
         self.name = named[1] if (named := _FILE.fullmatch(own_name)) else own_name
-        self.bag = Bag(self.path, *_files_of(self.path))
+        self.files, closed = _files_of(self.path)
+        self.bag = Bag(self.path, self.files, closed)
         clouds = self.bag.channels(CLOUD)
         self.topic = self._choose(sorted({channel.topic for channel in clouds}), topic)
         self._channels = [channel for channel in clouds if channel.topic == self.topic]
@@ -98,7 +100,7 @@ class Recording:
 
     def path_of(self, index: int) -> Path:
         """Returns the `path` of frame `index`."""
-        return self.path / f"{self.name}_{index:06}"
+        return self.path / self.topic.strip("/") / f"{self.name}_{index:06}"
 
     def _choose(self, topics: list[str], wanted: str | None) -> str:
         if not topics:

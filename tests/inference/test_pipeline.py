@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mmsparse.inference import pipeline
+from mmsparse.inference.sources import Motion, Sources
 from mmsparse.io import read_points
 
 
@@ -16,6 +17,11 @@ def paths(tmp_path):
     for number in range(20):
         np.save(tmp_path / f"{number:02}.npy", np.ones((number + 1, 3)))
     return sorted(tmp_path.iterdir())
+
+
+def run(paths, read, predict, write, in_groups):
+    sources = Sources(paths, None, read, Motion()).each(paths)
+    return list(pipeline.predict_sources(sources, predict, write, in_groups, in_order=False))
 
 
 def test_each_fault_stays_with_its_own_cloud(paths):
@@ -27,13 +33,13 @@ def test_each_fault_stays_with_its_own_cloud(paths):
             raise FloatingPointError("predicting")
         return [len(cloud) for cloud in clouds]
 
-    def write(path, cloud, found):
+    def write(source, cloud, found):
         if found == 18:
             raise OSError("writing")
-        return f"{path.stem} {len(cloud)} {found}"
+        return f"{source.path.stem} {len(cloud)} {found}"
 
     paths[2].unlink()
-    outcomes = list(pipeline.predict_files(paths, read_points, predict, write, in_groups=True))
+    outcomes = run(paths, read_points, predict, write, in_groups=True)
     want = [f"{number:02} {number + 1} {number + 1}" for number in range(20)]
     want[2], want[9], want[17] = FileNotFoundError, FloatingPointError, OSError
     assert [one if isinstance(one, str) else type(one) for one in outcomes] == want
@@ -54,7 +60,7 @@ def test_the_next_file_is_read_meanwhile_unless_it_is_large(paths, monkeypatch, 
         seen.append(second_is_read.wait(0.05 if large else 30))
         return [None]
 
-    assert list(pipeline.predict_files(paths[:2], read, predict, lambda *_: "", False)) == ["", ""]
+    assert run(paths[:2], read, predict, lambda *_: "", False) == ["", ""]
     assert seen == [not large, True]
 
 

@@ -18,14 +18,16 @@ from mmsparse.datasets.folder.file_kinds import (
     plain_stem,
 )
 from mmsparse.datasets.folder.layout import natural_order
+from mmsparse.datasets.sweeps import is_recent
 from mmsparse.io import text
-from mmsparse.io.pose_files import PoseTable, read_pose_table, stamp_in
-from mmsparse.io.poses import STILL, Trajectory, values_of
+from mmsparse.io.pose_files import PoseTable, lidar_poses, read_pose_table, stamp_in, trajectory_of
+from mmsparse.io.poses import SECOND, STILL
+from mmsparse.utils.checks import check_sizes
 
 POSES, TIMES, SWEEPS_FOLDER = "poses", "times", "earlier_sweeps"
+USUAL_RATE = 10
 _LEVELS = 4  # of folders above a cloud, in which a table may name it
 _STAMP_NAME = re.compile(r"1\d{9}(\.\d+|\d{6}|\d{9})")  # seconds, micro- or nanoseconds since 1970
-_TELLING_TRAVEL = 2.0
 
 
 class Timeline:
@@ -34,6 +36,7 @@ class Timeline:
     Args:
         cloud: Any of the clouds.
         poses: A file of poses, in place of the folder's own. "none" reads no poses.
+        rate: Clouds a second, where they have no stamps.
 
     Attributes:
         names: The clouds' stems, in order. Those of a table need not all have a file.
@@ -41,7 +44,8 @@ class Timeline:
         tables: The files that those came from, the poses' first.
     """
 
-    def __init__(self, cloud: Path, poses: str | None = None) -> None:
+    def __init__(self, cloud: Path, poses: str | None = None, rate: float | None = None) -> None:
+        self._period = SECOND / check_sizes("--rate", [USUAL_RATE if rate is None else rate], 1)[0]
         self._cloud = cloud = cloud.absolute()
         self._own = {plain_stem(path): path for path in _siblings(cloud)}
         given = poses not in (None, STILL)
@@ -58,6 +62,32 @@ class Timeline:
         if (name := plain_stem(cloud)) not in self._index:
             raise ValueError(f"{cloud} has no row in {' or '.join(map(str, self.tables))}")
         return self._index[name]
+
+    def moment(self, cloud: Path) -> tuple[int | None, int, np.ndarray | None]:
+        """The cloud's stamp if it has one, its time in any case, and its pose if it has one."""
+        index = self.index(cloud)
+        return self.stamps[index] if self.stamps else None, self._time(index), self._pose(index)
+
+    def earlier(self, cloud: Path, count: int) -> list[tuple[Path, int, np.ndarray | None]]:
+        """The file, time and pose of up to `count` sweeps before `cloud`, the latest first."""
+        now, sweeps = self.index(cloud), []
+        for index in reversed(range(max(now - count, 0), now)):
+            time, pose = self._time(index), self._pose(index)
+            if not is_recent(time, self._time(now)) or (self.poses and pose is None):
+                continue
+            if (file := self.file(index)) is None:
+                raise FileNotFoundError(
+                    f"{cloud} needs the earlier sweep {self.names[index]}, which is not there: "
+                    f"extract the recording with --sweeps {count}, or use {len(sweeps)} sweeps"
+                )
+            sweeps.append((file, time, pose))
+        return sweeps
+
+    def _time(self, index: int) -> int:
+        return self.stamps[index] if self.stamps else round(index * self._period)
+
+    def _pose(self, index: int) -> np.ndarray | None:
+        return self.poses[index] if self.poses else None
 
     def file(self, index: int) -> Path | None:
         """The cloud at that place in the sequence, if it is there."""
@@ -94,13 +124,11 @@ class Timeline:
         return places.stamps if places and fits else None
 
     def _poses(self, table: PoseTable) -> list[np.ndarray | None]:
-        if table.poses is None:
-            raise ValueError(f"{table.path}: has times, but no poses")
+        poses = lidar_poses(table, self._cloud.parents[:2])
         if table.stamps and self.stamps and not table.files:
             trajectory = trajectory_of(table)
             return [trajectory.at(stamp) for stamp in self.stamps]
-        poses = self._by_name(table, table.poses)
-        return _of_the_lidar(table.path, poses, self._cloud) if table.of_matrices else poses
+        return self._by_name(table, poses)
 
     def _by_name(self, table: PoseTable, column: list[Any]) -> list[Any]:
         """A table's `column`, in the order of `names`."""
@@ -123,15 +151,6 @@ def stamps_of(clouds: Sequence[Path]) -> list[int] | None:
     return timeline.stamps and [timeline.stamps[timeline.index(cloud)] for cloud in clouds]
 
 
-def trajectory_of(table: PoseTable) -> Trajectory:
-    """Of a table that has stamps and poses."""
-    pairs = zip(table.stamps or (), table.poses or (), strict=True)
-    known = {stamp: values_of(pose) for stamp, pose in pairs if pose is not None}
-    if not known:
-        raise ValueError(f"{table.path}: all its poses are empty")
-    return Trajectory(list(known), list(known.values()))
-
-
 def _siblings(cloud: Path) -> list[Path]:
     suffix, folder = cloud.suffix.lower(), cloud.parent
     alike = [p for p in folder.iterdir() if p.suffix.lower() == suffix and p.name[0] != "."]
@@ -151,24 +170,3 @@ def _stems(table: PoseTable) -> list[str]:
     if twice := [one for one, other in pairwise(sorted(stems)) if one == other]:
         raise ValueError(f"{table.path} has two rows for {twice[0]}")
     return stems
-
-
-def _of_the_lidar(path: Path, poses: list[Any], cloud: Path) -> list[Any]:
-    """KITTI's poses are its camera's, which show themselves by travelling along their z."""
-    steps = [(np.linalg.inv(first) @ second)[:3, 3] for first, second in pairwise(poses)]
-    travel = np.abs(np.sum([np.zeros(3), *steps], 0))
-    if travel.argmax() != 2:
-        return poses
-    calibrations = [folder / "calib.txt" for folder in (path.parent, *cloud.parents[:2])]
-    for calibration in filter(Path.is_file, calibrations):
-        for line in text.read_text(calibration).splitlines():
-            key, *values = line.split() or [""]
-            if key == "Tr:" and len(values) == 12 and all(map(text.is_numeric, values)):
-                to_camera = np.r_[list(map(text.to_float, values)), 0, 0, 0, 1].reshape(4, 4)
-                return [np.linalg.inv(to_camera) @ pose @ to_camera for pose in poses]
-    if travel[2] > _TELLING_TRAVEL:
-        raise ValueError(
-            f"{path}: these poses travel along their z, as a camera's do. Put KITTI's calib.txt "
-            "beside them, or give the LiDAR's own in TUM's format"
-        )
-    return poses
