@@ -46,6 +46,28 @@ def centerpoint(head=(), **overrides):
     )
 
 
+def two_stage(pooling, head=(), **overrides):
+    sizes = dict(grid_size=3, channels=[32, 32], branch_channels=[16, 16], proposals=20)
+    training = dict(train_candidates=200, train_proposals=40)
+    head = sizes | training | dict(sampler=dict(type="ProposalSampler", count=16)) | dict(head)
+    encoder = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
+    roi_head = dict(head, type="GridRoIHead", pooling=pooling)
+    parts = {"model.middle_encoder": encoder, "model.roi_head": roi_head}
+    return detector(**(NARROW | parts | overrides))
+
+
+def voxel_rcnn(head=(), **overrides):
+    pooling = dict(type="VoxelPooling", scales=[0, 1], radii=[0.5, 1.0], neighbours=8, channels=8)
+    return two_stage(pooling, head, **overrides)
+
+
+def pv_rcnn(head=(), scales=(0, 1), **overrides):
+    balls = dict(radii=[0.8, 1.6], neighbours=[4, 8], channels=8)
+    pooling = dict(type="KeypointPooling", keypoints=128, channels=16, score_channels=[16])
+    pooling |= dict(point_balls=balls, grid_balls=balls, scale_balls=[balls] * len(scales))
+    return two_stage(dict(pooling, scales=list(scales)), head, **overrides)
+
+
 def segmentor(**overrides):
     stages = dict(encoder_channels=[16, 16], decoder_channels=[16, 16], stem_channels=16)
     base = {

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmsparse.export.programs import last_head
 from mmsparse.models import Batch, VoxelDetector
 from mmsparse.models.checks import NOT_FINITE
 
@@ -45,7 +46,7 @@ def check(model: Any, run: Run) -> None:
         if not count:
             fault = "it gives results" if len(got["labels"]) else None
         elif isinstance(model, VoxelDetector):
-            fault = _box_fault(got, model.bbox_head, outputs)
+            fault = _box_fault(got, _decoder(model, inputs.voxels, points), outputs)
         else:
             fault = _label_fault(got["labels"], outputs[inputs.point_voxel].cpu().numpy())
         if fault:
@@ -63,20 +64,35 @@ def _label_fault(labels: np.ndarray, logits: np.ndarray) -> str | None:
     return f"{wrong} labels differ" if wrong else None
 
 
-def _box_fault(got: Output, head: Any, outputs: Tensor) -> str | None:
-    """Rounding decides between boxes with like scores, so only those that survive noise count."""
-    head = copy.copy(head)
+def _decoder(model: VoxelDetector, voxels: Any, points: Tensor) -> Callable[[Tensor], Output]:
+    """From the outputs of `bbox_head` for one cloud to its final boxes, of any score."""
+    head = copy.copy(last_head(model))
     head.score_threshold = 0  # a trained model finds nothing in these clouds
+    if model.roi_head is None:
+        return lambda outputs: head.decode(outputs)[0]
+    stage = model.first_stage_of(voxels, points)
+
+    def decode(outputs: Tensor) -> Output:
+        proposals = head.propose(model.bbox_head, outputs)
+        return head.detect(stage._replace(proposals=proposals)).trimmed()[0]
+
+    return decode
+
+
+def _box_fault(got: Output, decode: Callable[[Tensor], Output], outputs: Tensor) -> str | None:
+    """Rounding decides between boxes with like scores, so only those that survive noise count."""
     generator = torch.Generator(outputs.device).manual_seed(0)
-    (want,) = head.decode(outputs)
+    want = decode(outputs)
     firm, most = np.ones(len(want["labels"]), bool), len(want["labels"])
+    best, wanted = (one["scores"].max(initial=0) for one in (got, want))
+    bests = [wanted]  # other proposals can change a second stage's best score
     for _ in range(_DRAWS):
         noise = torch.empty_like(outputs).uniform_(-_NOISE, _NOISE, generator=generator)
-        (shaken,) = head.decode(outputs + noise)
+        shaken = decode(outputs + noise)
         firm &= _found_in(want, shaken)
         most = max(most, len(shaken["labels"]))
-    best, wanted = (one["scores"].max(initial=0) for one in (got, want))
-    if not np.isclose(best, wanted, rtol=_TOLERANCE, atol=1e-6):
+        bests.append(shaken["scores"].max(initial=0))
+    if not np.isclose(best, np.clip(best, min(bests), max(bests)), rtol=_TOLERANCE, atol=1e-6):
         return f"its best score is {best:.4g}, not {wanted:.4g}"
     if (lost := np.count_nonzero(firm & ~_found_in(want, got))) > _STRAY_SHARE * firm.sum():
         return f"it lacks {lost} of {firm.sum()} boxes"

@@ -25,6 +25,11 @@ def check_supported(model: Any) -> None:
             "this model cannot be exported to ONNX, which has no sparse convolution: only pillar "
             "detectors, such as PointPillars, can. Write a .pt2 file instead"
         )
+    if model.roi_head is not None:
+        raise ValueError(
+            "a second stage (model.roi_head) cannot be exported to ONNX, which has no rotated NMS "
+            "for its proposals. Write a .pt2 file instead"
+        )
     for name in ("onnx", "onnxscript", "onnxruntime"):
         try:
             import_module(name)

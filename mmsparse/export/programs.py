@@ -9,7 +9,15 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from mmsparse import ops
 from mmsparse.export.pillars import standard_pillars
-from mmsparse.models import Candidates, Detections, Model, VoxelDetector, VoxelSegmentor, suppress
+from mmsparse.models import (
+    Candidates,
+    Detections,
+    GridRoIHead,
+    Model,
+    VoxelDetector,
+    VoxelSegmentor,
+    suppress,
+)
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.conv_stack import ConvStack
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
@@ -21,8 +29,11 @@ Boxes = dict[str, Tensor]  # boxes (K, 7), scores (K,), labels (K,) and perhaps 
 
 def check_exportable(model: Model) -> None:
     if isinstance(model, VoxelDetector):
-        if model.roi_head is not None:
-            raise ValueError("a detector with a second stage (model.roi_head) cannot be exported")
+        if not isinstance(model.roi_head, GridRoIHead | None):
+            raise ValueError(
+                f"a detector with a {_name(model.roi_head)} cannot be exported: of second stages "
+                "(model.roi_head), only a GridRoIHead can"
+            )
         if model.bbox_head.takes != "map":
             raise ValueError("a detector whose head takes sparse features cannot be exported")
     elif not isinstance(model, VoxelSegmentor):
@@ -82,8 +93,16 @@ def _cleaned(points: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([points[:, :3], fields], 1), finite[:, :3].sum(1) == 3
 
 
-def _candidates(model: VoxelDetector, voxels: Any, counted: Tensor) -> Candidates:
-    found = model.bbox_head.find_boxes(model(voxels), model.bbox_head.candidates)
+def last_head(model: VoxelDetector) -> Any:
+    """The part whose `suppression` and `score_threshold` decide the final boxes."""
+    return model.bbox_head if model.roi_head is None else model.roi_head
+
+
+def _candidates(model: VoxelDetector, voxels: Any, points: Tensor, counted: Tensor) -> Candidates:
+    if model.roi_head is None:
+        found = model.bbox_head.find_boxes(model(voxels), model.bbox_head.candidates)
+    else:
+        found = model.roi_head.find_boxes(model.first_stage_of(voxels, points))
     # With no points, the biases alone could give boxes.
     return found._replace(scores=found.scores * (counted.sum() > 0))
 
@@ -103,13 +122,13 @@ class Detection(Program):
 
     def __init__(self, model: VoxelDetector) -> None:
         super().__init__(model)
-        threshold = next(model.parameters()).new_tensor(model.bbox_head.score_threshold)
+        threshold = next(model.parameters()).new_tensor(last_head(model).score_threshold)
         self.register_buffer("score_threshold", threshold)
 
     def forward(self, points: Tensor) -> Boxes:
         model, (points, counted) = self.model, _cleaned(points)
-        found = _candidates(model, model.voxelize_points(points), counted)
-        return trimmed(suppress(found, model.bbox_head.suppression(), self.score_threshold))
+        found = _candidates(model, model.voxelize_points(points), points, counted)
+        return trimmed(suppress(found, last_head(model).suppression(), self.score_threshold))
 
 
 class PillarCandidates(Program):
@@ -117,7 +136,8 @@ class PillarCandidates(Program):
 
     def forward(self, points: Tensor) -> Boxes:
         points, counted = _cleaned(points)
-        found = _candidates(self.model, standard_pillars(self.model, points), counted).joined()
+        pillars = standard_pillars(self.model, points)
+        found = _candidates(self.model, pillars, points, counted).joined()
         rows = found.scores[0, 0].sort(descending=True, stable=True).indices
         return {
             name: field[0, 0].index_select(0, rows)

@@ -33,13 +33,17 @@ from mmsparse.models.losses.segmentation import (
 from mmsparse.models.necks.bev_neck import BEVNeck
 from mmsparse.models.parts import FeatureLayout, Features, Scale
 from mmsparse.models.roi_heads.base import FirstStage, RawPoints, RoIHead, TrueBoxes
+from mmsparse.models.roi_heads.grid_head import GridRoIHead
+from mmsparse.models.roi_heads.keypoint_pooling import KeypointPooling
+from mmsparse.models.roi_heads.pooling import RoIPooling
+from mmsparse.models.roi_heads.voxel_pooling import VoxelPooling
 from mmsparse.models.segmentors.heads import LinearHead, SegmentationHead
 from mmsparse.models.segmentors.voxel_segmentor import VoxelSegmentor
 from mmsparse.models.task_modules.anchor_assigner import Matches, MaxIoUAssigner
 from mmsparse.models.task_modules.box_coding import DeltaBoxCoder
 from mmsparse.models.task_modules.center_coding import CenterBoxCoder
 from mmsparse.models.task_modules.peak_assigner import PeakAssigner
-from mmsparse.models.task_modules.samplers import RandomSampler, TakeAllSampler
+from mmsparse.models.task_modules.samplers import ProposalSampler, RandomSampler, TakeAllSampler
 from mmsparse.models.task_modules.suppression import (
     Candidates,
     Detections,
@@ -70,6 +74,8 @@ __all__ = [
     "FirstStage",
     "FocalLoss",
     "GaussianFocalLoss",
+    "GridRoIHead",
+    "KeypointPooling",
     "L1Loss",
     "LinearHead",
     "LovaszLoss",
@@ -83,9 +89,11 @@ __all__ = [
     "Pillars",
     "PointTransformer",
     "PointTransformerV3",
+    "ProposalSampler",
     "RandomSampler",
     "RawPoints",
     "RoIHead",
+    "RoIPooling",
     "Scale",
     "ScoreLoss",
     "SegmentationHead",
@@ -98,6 +106,7 @@ __all__ = [
     "TakeAllSampler",
     "TrueBoxes",
     "VoxelDetector",
+    "VoxelPooling",
     "VoxelSegmentor",
     "build_model",
     "checked_scores",

@@ -1,4 +1,4 @@
-"""Detectors such as SECOND, PointPillars and CenterPoint, put together from parts."""
+"""Detectors such as SECOND, PointPillars, CenterPoint and PV-RCNN, put together from parts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -213,7 +213,8 @@ class VoxelDetector(Model):
         if self.training:
             targets = head.targets(*(batch[name] for name in head.target_fields), **where)
         if roi_head is not None:
-            roi_points = roi_head.prepare(RawPoints(batch["points"], batch["batch_index"]), sites)
+            points = RawPoints(batch["points"], batch["batch_index"], len(batch))
+            roi_points = roi_head.prepare(points, sites)
             if self.training:
                 roi_targets = roi_head.targets(*(batch[name] for name in roi_head.target_fields))
         return DetectorInputs(voxels, targets, roi_points, roi_targets)
@@ -244,6 +245,25 @@ class VoxelDetector(Model):
             proposals = self.roi_head.propose(self.bbox_head, outputs)
         return outputs, FirstStage(proposals, features, inputs.roi_points)
 
+    def first_stage_of(
+        self, voxels: SparseTensor | Pillars, points: Tensor, batch_index: Tensor | None = None
+    ) -> FirstStage:
+        """Runs the first stage and `roi_head.prepare`, on inputs that `prepare` has not seen.
+
+        Args:
+            voxels: What the encoder takes.
+            points, batch_index: Those that gave the voxels, as for `voxelize_points`.
+
+        Returns:
+            What the second stage works from.
+        """
+        _, stage = self._first_stage(DetectorInputs(voxels))
+        if batch_index is None:
+            batch_index = torch.zeros_like(points[:, 0], dtype=torch.int32)
+        raw = RawPoints(points, batch_index, voxels.batch_size)
+        sites = [scale.sites for scale in stage.features.scales]
+        return stage._replace(points=self.roi_head.prepare(raw, sites))
+
     def loss(self, inputs: DetectorInputs) -> dict[str, Tensor]:
         """Returns the head's scalar terms for `inputs`, and a second stage's, named `roi_...`."""
         if inputs.targets is None:
@@ -260,9 +280,11 @@ class VoxelDetector(Model):
         with torch.no_grad():
             if self.roi_head is None:
                 return self.bbox_head.detect(self(inputs.voxels))
-            _, stage = self._first_stage(inputs)
-            found = self.roi_head.detect(stage)
-            return found._replace(finite=found.finite & stage.proposals.finite)
+            return self._second_stage(self._first_stage(inputs)[1])
+
+    def _second_stage(self, stage: FirstStage) -> Detections:
+        found = self.roi_head.detect(stage)
+        return found._replace(finite=found.finite & stage.proposals.finite)
 
     def predict(self, inputs: DetectorInputs) -> list[dict[str, np.ndarray]]:
         """Finds the boxes in prepared `inputs`.
@@ -277,9 +299,9 @@ class VoxelDetector(Model):
             return self.bbox_head.decode(self(inputs.voxels))
 
     def predicts_padded(self) -> bool:
-        """Returns true for one stage on a dense map, unless a step of `predict` is replaced."""
+        """Returns true on a dense map, unless a step of `predict` is replaced or may sync."""
         return (
-            self.roi_head is None
+            (self.roi_head is None or self.roi_head.prepares_without_sync)
             and self.bbox_head.takes == "map"
             and keeps(self.bbox_head, BoxHead, "decode")
             and keeps(self, VoxelDetector, "prepare", "predict", "voxelize", "voxelize_points")
@@ -291,7 +313,10 @@ class VoxelDetector(Model):
         """Returns the fields of `Detections` for `points`, `batch_index` and `batch_size`."""
         settings = self._voxel_settings(batch_size)
         voxels, count = group_voxels(points, batch_index, *settings, reserve=reserve_rows)
-        return self.bbox_head.detect(self(self._for_encoder(voxels, batch_size, count))).named()
+        inputs = self._for_encoder(voxels, batch_size, count)
+        if self.roi_head is None:
+            return self.bbox_head.detect(self(inputs)).named()
+        return self._second_stage(self.first_stage_of(inputs, points, batch_index)).named()
 
     def unpadded(
         self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int]

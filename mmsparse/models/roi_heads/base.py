@@ -20,10 +20,12 @@ class RawPoints(NamedTuple):
     Attributes:
         raw_points: (P, C).
         batch_index: (P,) int32, each point's sample, or -1 in spare rows.
+        batch_size: The number of samples, empty ones included.
     """
 
     raw_points: Tensor
     batch_index: Tensor
+    batch_size: int = 1
 
 
 class TrueBoxes(NamedTuple):
@@ -78,8 +80,11 @@ class RoIHead(nn.Module, ABC):
         target_fields: The fields of the batch that `targets` takes, in order.
         padding: For each field that `prepare` and `targets` give whose length varies, the value
             of a spare row.
+        prepares_without_sync: Set where `prepare` never syncs, and passes over spare sites and
+            points that are not finite. `predict` can then be one CUDA graph.
     """
 
+    prepares_without_sync = False
     target_fields: Sequence[str] = ("boxes", "labels")
     padding: Mapping[str, float] = MappingProxyType(
         {"raw_points": 0, "batch_index": -1, "box_rows": 0, "label_rows": -1}
@@ -111,9 +116,7 @@ class RoIHead(nn.Module, ABC):
 
     def propose(self, head: BoxHead, outputs: Any) -> Detections:
         """Returns the proposals among the `outputs` of the first stage's `head`, of any score."""
-        most = self.proposals
-        rule = Suppression([0] * head.num_classes, self.proposal_iou, None, most, most)
-        return suppress(head.propose(outputs, self.candidates), rule, 0.0)
+        return best_proposals(head, outputs, self.candidates, self.proposal_iou, self.proposals)
 
     @abstractmethod
     def loss(self, stage: FirstStage, targets: Any) -> dict[str, Tensor]:
@@ -122,3 +125,11 @@ class RoIHead(nn.Module, ABC):
     @abstractmethod
     def detect(self, stage: FirstStage) -> Detections:
         """Returns the final boxes for the first `stage`, in fixed shapes and without a sync."""
+
+
+def best_proposals(
+    head: BoxHead, outputs: Any, candidates: int, iou: float, most: int
+) -> Detections:
+    """The `most` best of so many `candidates` of `head` that survive NMS at `iou`."""
+    rule = Suppression([0] * head.num_classes, iou, None, most, most)
+    return suppress(head.propose(outputs, candidates), rule, 0.0)
