@@ -24,6 +24,7 @@ CONFIGS = {
     "PointPillars": "kitti_models/pointpillar.yaml",
     "CenterPoint": "nuscenes_models/cbgs_voxel0075_res3d_centerpoint.yaml",
     "VoxelNeXt": "nuscenes_models/cbgs_voxel0075_voxelnext.yaml",
+    "TransFusion-L": "nuscenes_models/transfusion_lidar.yaml",
     "Voxel R-CNN": "kitti_models/voxel_rcnn_car.yaml",
     "PV-RCNN": "kitti_models/pv_rcnn.yaml",
     "Part-A2": "kitti_models/PartA2.yaml",
@@ -98,7 +99,7 @@ class Detector:
             sample |= _made_up_cameras(*data.CAMERA_CONFIG.IMAGE.FINAL_DIM)
         return self.dataset.prepare_data(sample)
 
-    def _on_device(self) -> dict[str, Any]:
+    def on_device(self) -> dict[str, Any]:
         from pcdet.models import load_data_to_gpu
 
         batch = dict(self.batch)
@@ -110,7 +111,7 @@ class Detector:
         self.model.train()
         self.optimizer.zero_grad()
         with torch.autocast("cuda") if amp else contextlib.nullcontext():
-            loss = self.model(self._on_device())[0]["loss"].mean()
+            loss = self.model(self.on_device())[0]["loss"].mean()
         loss.backward()
         clip = self.config.OPTIMIZATION.GRAD_NORM_CLIP
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip)
@@ -121,7 +122,7 @@ class Detector:
     def fit_norms(self) -> None:
         """Sets the batch norms' statistics to the batch's. Untrained, features would fade away."""
         self.model.train()
-        batch = self._on_device()
+        batch = self.on_device()
         for module in self.model.modules():
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
                 module.momentum = 1.0
@@ -131,7 +132,7 @@ class Detector:
     @torch.no_grad()
     def predict(self) -> tuple[np.ndarray | None, list[np.ndarray]]:
         """The sparse backbone's features by site, and each scene's boxes with their scores last."""
-        batch = self._on_device()
+        batch = self.on_device()
         self.model.eval()
         for module in self.model.modules():
             if hasattr(module, "indice_key") and not torch.cuda.is_available():

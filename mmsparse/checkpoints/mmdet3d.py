@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
+from mmsparse.checkpoints.class_order import reordered, their_tasks
 from mmsparse.checkpoints.files import FORMAT
 from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
 from mmsparse.checkpoints.mmdet3d_meta import check_geometry, check_version, entry
@@ -181,7 +181,9 @@ def _convert(model: Model, stored: dict[Any, Any], labels: list[int]) -> dict[st
     wanted, head = model.state_dict(), getattr(model, "bbox_head", None)
     first = next(filter(None, (_BACKBONE_KEY.match(str(key)) for key in stored)))
     prefix = first[0].removesuffix("backbone.")
-    tasks = _their_tasks(head, stored, prefix, labels) if isinstance(head, CenterHead) else []
+    bias, tasks = prefix + "bbox_head.task_heads.{}.heatmap.1.bias", []
+    if isinstance(head, CenterHead):
+        tasks = their_tasks(head, labels, lambda task: entry(stored, bias.format(task)))
     names = {key: prefix + _their_name(key, tasks) for key in wanted}
     if missing := [name for name in names.values() if not isinstance(entry(stored, name), Tensor)]:
         raise ValueError(f"it lacks {some_keys(missing)}")
@@ -203,9 +205,7 @@ def _convert(model: Model, stored: dict[Any, Any], labels: list[int]) -> dict[st
     for key, conv in sparse.items():
         state[key] = convert_weight(state[key], layout, "mmsparse", stride=conv.spec.stride)
     state |= {key: state[key].transpose(0, 1) for key in plain}
-    for layer, rows in _class_rows(head, labels).items():
-        state |= {key: state[key][rows] for key in (f"{layer}.weight", f"{layer}.bias")}
-    return state
+    return reordered(state, head, labels)
 
 
 def some_keys(keys: list[str]) -> str:
@@ -216,19 +216,6 @@ def _their_name(key: str, tasks: list[int]) -> str:
     for ours, theirs in _RENAMED:
         key = re.sub(ours, theirs, key)
     return re.sub(r"(?<=task_heads\.)\d+", lambda found: str(tasks[int(found[0])]), key)
-
-
-def _their_tasks(head: CenterHead, stored: Any, prefix: str, labels: list[int]) -> list[int]:
-    """For each of the head's tasks, its number in the checkpoint, where labels run on in order."""
-    groups = [sorted(labels[label] for label in task) for task in head.tasks]
-    tasks, start = [sorted(groups).index(group) for group in groups], 0
-    for number, group in enumerate(sorted(groups)):
-        bias = entry(stored, f"{prefix}bbox_head.task_heads.{number}.heatmap.1.bias")
-        count = bias.numel() if isinstance(bias, Tensor) else len(group)  # else reported as missing
-        if group != list(range(start, start + count)):
-            raise ValueError(f"its task {number} has other classes than any of bbox_head.tasks")
-        start += count
-    return tasks
 
 
 def _sparse_shape(ours: tuple[int, ...], layout: str) -> tuple[int, ...]:
@@ -247,23 +234,3 @@ def _sparse_layout(stored: Any, shapes: Mapping[str, tuple[int, ...]]) -> str:
     entries = (entry(metadata, key.removesuffix(".weight")) for key in shapes)
     marked = any(isinstance(one, dict) and recorded_layout(one) for one in entries)
     return "spconv2" if marked else "spconv1"
-
-
-def _class_rows(head: Any, labels: list[int]) -> dict[str, list[int]]:
-    """For each layer whose outputs go by class, their row for each of ours."""
-    if isinstance(head, CenterHead):
-        groups = [np.take(labels, task) for task in head.tasks]
-        layers = (f"bbox_head.task_heads.{task}.heatmap.1" for task in range(len(groups)))
-        return {layer: (g - g.min()).tolist() for layer, g in zip(layers, groups, strict=True)}
-    if isinstance(head, AnchorHead):
-        # Rows go by the anchor's class, then its yaw, then the value.
-        def rows(values: int) -> np.ndarray:
-            return np.arange(head.grid.per_cell * values).reshape(len(labels), -1, values)[labels]
-
-        layers_rows = {
-            "conv_cls": rows(len(labels))[..., labels],
-            "conv_reg": rows(7),
-            "conv_dir_cls": rows(2),
-        }
-        return {f"bbox_head.{name}": index.ravel().tolist() for name, index in layers_rows.items()}
-    return {"decode_head.conv_seg": labels} if head is None else {}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mmsparse.checkpoints import pointcept
+from mmsparse.checkpoints import openpcdet, pointcept
 from mmsparse.checkpoints.files import load_checkpoint, load_weights, save_checkpoint
-from mmsparse.checkpoints.mmdet3d import load_mmdet3d_weights
+from mmsparse.checkpoints.mmdet3d import is_mmdet3d_checkpoint, load_mmdet3d_weights
 from mmsparse.config import tree
 from mmsparse.config.run_config import RunConfig
 from mmsparse.config.schema import build_section
@@ -22,6 +22,8 @@ _BOUND_TO_WEIGHTS = {
     "voxel_size",
     "anchors",
     "centred",
+    "absolute_xyz",
+    "direction_offset",
     "strides",
     "tasks",
     "rounding",
@@ -39,18 +41,28 @@ def restore_model(config: RunConfig, checkpoint: StrPath | Mapping[str, Any]) ->
     return model.to(config.torch_device()).eval()
 
 
+def is_foreign_checkpoint(path: StrPath) -> bool:
+    """Whether the file is mmdetection3d's, Pointcept's or OpenPCDet's."""
+    return is_mmdet3d_checkpoint(path) or openpcdet.is_openpcdet_checkpoint(path)
+
+
 def restore_foreign_model(config: RunConfig, checkpoint: StrPath) -> tuple[Model, dict[str, Any]]:
-    """The config's model, on the CPU, with the weights of mmdetection3d's or Pointcept's file.
+    """The config's model, on the CPU, with the weights of such a file.
 
     With it come the contents that a checkpoint of ours would have.
     """
     is_pointcepts = pointcept.is_pointcept_checkpoint(checkpoint)
+    is_openpcdets = openpcdet.is_openpcdet_checkpoint(checkpoint)
     if is_pointcepts:
         config = pointcept.config_for_pointcept(config, checkpoint)
+    elif is_openpcdets:
+        config = openpcdet.config_for_openpcdet(config)
     with default_scope(config.default_scope):
         model, dtype = build_section("model", config.model), "float32"
     if is_pointcepts:
         dtype = pointcept.load_pointcept_weights(model, checkpoint)
+    elif is_openpcdets:
+        openpcdet.load_openpcdet_weights(model, checkpoint)
     else:
         load_mmdet3d_weights(model, checkpoint)
     return model, {"config": config.source, "state_dict": model.state_dict(), "dtype": dtype}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmsparse.checkpoints import mmdet3d, pointcept
+from mmsparse.checkpoints import mmdet3d, openpcdet, pointcept
 from mmsparse.checkpoints.files import FORMAT, load_checkpoint, samples_seen
 from mmsparse.checkpoints.foreign import load_foreign_checkpoint, pickled_texts
 from mmsparse.checkpoints.mmdet3d_meta import check_version, entry, recorded_voxel_size
@@ -57,6 +57,8 @@ def read_source(path: StrPath) -> Source:
         return _read_ours(path)
     if pointcept.is_pointcept_checkpoint(path):
         raise ValueError(f"{path} is Pointcept's: start from what `mmsparse convert` makes of it")
+    if openpcdet.is_openpcdet_checkpoint(path):
+        raise ValueError(f"{path} is OpenPCDet's: start from what `mmsparse convert` makes of it")
     contents = load_foreign_checkpoint(path)
     stored, meta = entry(contents, "state_dict"), entry(contents, "meta")
     stored = contents if stored is None else stored

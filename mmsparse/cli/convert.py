@@ -1,4 +1,4 @@
-"""Turns a checkpoint of mmdetection3d or Pointcept into one of ours, which holds its config."""
+"""Turns a checkpoint of mmdetection3d, OpenPCDet or Pointcept into one of ours, with its config."""
 
 from collections.abc import Sequence
 from pathlib import Path

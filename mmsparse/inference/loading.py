@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from mmsparse.checkpoints import mmdet3d
 from mmsparse.checkpoints.files import load_checkpoint, load_weights
-from mmsparse.checkpoints.restore import restore_foreign_model, restore_model
+from mmsparse.checkpoints.restore import is_foreign_checkpoint, restore_foreign_model, restore_model
 from mmsparse.config import schema, tree
 from mmsparse.config.run_config import RunConfig, choose_device, load_config
 from mmsparse.datasets.encoding import direction_columns
@@ -30,7 +29,7 @@ def load_model(
     """Returns a trained model, ready to `predict`. Nothing in the checkpoint is run as code.
 
     Args:
-        checkpoint: One of ours, or with a `config` one of mmdetection3d's or Pointcept's.
+        checkpoint: One of ours, or with a `config` one that `mmsparse convert` reads.
         config: By default the one in the checkpoint. Parts of your own need either this, or their
             package imported.
         device: By default the GPU, if there is one.
@@ -40,7 +39,7 @@ def load_model(
             and let them vote.
     """
     target = choose_device(None if device is None else str(device))
-    foreign = mmdet3d.is_mmdet3d_checkpoint(checkpoint)
+    foreign = is_foreign_checkpoint(checkpoint)
     contents = {} if foreign else load_checkpoint(checkpoint)
     if config is None:
         if foreign:

@@ -10,10 +10,13 @@ from mmsparse.models.base import Model, build_model
 from mmsparse.models.dense_heads.anchor_head import AnchorHead
 from mmsparse.models.dense_heads.base import BoxHead
 from mmsparse.models.dense_heads.center_head import CenterHead
+from mmsparse.models.dense_heads.sparse_center_head import SparseCenterHead
+from mmsparse.models.dense_heads.transfusion_head import QueryOutputs, TransFusionHead
 from mmsparse.models.detectors.voxel_detector import VoxelDetector
 from mmsparse.models.encoders.base import Encoder, Pillars
 from mmsparse.models.encoders.pillar_encoder import PillarEncoder
 from mmsparse.models.encoders.sparse_encoder import SparseEncoder
+from mmsparse.models.encoders.voxelnext_encoder import VoxelNeXtEncoder
 from mmsparse.models.losses.detection import (
     BoxLoss,
     DirectionLoss,
@@ -43,7 +46,9 @@ from mmsparse.models.task_modules.anchor_assigner import Matches, MaxIoUAssigner
 from mmsparse.models.task_modules.box_coding import DeltaBoxCoder
 from mmsparse.models.task_modules.center_coding import CenterBoxCoder
 from mmsparse.models.task_modules.peak_assigner import PeakAssigner
+from mmsparse.models.task_modules.query_assigner import HungarianAssigner
 from mmsparse.models.task_modules.samplers import ProposalSampler, RandomSampler, TakeAllSampler
+from mmsparse.models.task_modules.site_assigner import NearestSiteAssigner
 from mmsparse.models.task_modules.suppression import (
     Candidates,
     Detections,
@@ -75,6 +80,7 @@ __all__ = [
     "FocalLoss",
     "GaussianFocalLoss",
     "GridRoIHead",
+    "HungarianAssigner",
     "KeypointPooling",
     "L1Loss",
     "LinearHead",
@@ -83,6 +89,7 @@ __all__ = [
     "MaxIoUAssigner",
     "MinkUNet",
     "Model",
+    "NearestSiteAssigner",
     "PAConvNet",
     "PeakAssigner",
     "PillarEncoder",
@@ -90,6 +97,7 @@ __all__ = [
     "PointTransformer",
     "PointTransformerV3",
     "ProposalSampler",
+    "QueryOutputs",
     "RandomSampler",
     "RawPoints",
     "RoIHead",
@@ -100,12 +108,15 @@ __all__ = [
     "SegmentationLoss",
     "SmoothL1Loss",
     "SoftmaxFocalLoss",
+    "SparseCenterHead",
     "SparseEncoder",
     "StratifiedTransformer",
     "Suppression",
     "TakeAllSampler",
+    "TransFusionHead",
     "TrueBoxes",
     "VoxelDetector",
+    "VoxelNeXtEncoder",
     "VoxelPooling",
     "VoxelSegmentor",
     "build_model",

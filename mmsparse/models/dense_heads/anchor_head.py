@@ -29,9 +29,9 @@ class AnchorTargets(NamedTuple):
         score_weights: The same.
         positives: (M,), the rows of the positive anchors.
         deltas: (M, 7), their coded boxes.
-        delta_weights: (M, 1), 1, or 0 in spare rows.
+        delta_weights: (M, 1), their weights, with 0 in spare rows.
         directions: (M,), with -1 in spare rows.
-        scales: (3,), the loss weights over the number of positives.
+        scales: (3,), the loss weights over the number of positives, or of samples.
     """
 
     score_targets: Tensor
@@ -62,6 +62,9 @@ class AnchorHead(BoxHead):
         assigner: Of a `MaxIoUAssigner`.
         sampler: Of a `TakeAllSampler` or a `RandomSampler`.
         bbox_coder: Of a `DeltaBoxCoder`.
+        per_sample_loss: Divide each sample's loss by its own positives and average those, as
+            OpenPCDet does. Otherwise the batch's loss is divided by all of its positives.
+        nms_across_classes: An anchor stands for its best class alone, and NMS ignores classes.
     """
 
     ignores_spare_rows = True
@@ -88,8 +91,11 @@ class AnchorHead(BoxHead):
         assigner: Mapping[str, Any] = dict(type="MaxIoUAssigner"),
         sampler: Mapping[str, Any] = dict(type="TakeAllSampler"),
         bbox_coder: Mapping[str, Any] = dict(type="DeltaBoxCoder"),
+        per_sample_loss: bool = False,
+        nms_across_classes: bool = False,
     ) -> None:
         super().__init__(classes, candidates, score_threshold, nms_iou, max_boxes)
+        self.per_sample_loss, self.nms_across_classes = per_sample_loss, nms_across_classes
         self.grid = AnchorGrid(classes, anchors, point_range, map_shape, centred)
         matching: dict[str, Any] = {"grid": self.grid, "own_class_only": own_class_only}
         self.assigner = build_as("assigner", assigner, MaxIoUAssigner, TASK_UTILS, **matching)
@@ -145,14 +151,17 @@ class AnchorHead(BoxHead):
 
         hits = boxes.new_zeros(positive.numel(), self.num_classes)
         hits.view(-1).index_fill_(0, labels.take(matched).add_(rows, alpha=self.num_classes), 1)
-        scores = self.loss_cls.prepare(hits, (positive | negative).view(-1, 1))
+        counts, weights = positive.sum(1, keepdim=True).clamp_min_(1), positive | negative
+        if self.per_sample_loss:
+            weights = weights / counts
+        scales = self.loss_weights / (len(counts) if self.per_sample_loss else counts.sum())
+        scores = self.loss_cls.prepare(hits, weights.view(-1, 1))
 
         boxes = boxes.view(-1, 7).index_select(0, matched)
         anchors = self.grid.boxes.index_select(0, rows % positive.shape[1])
         deltas = self.bbox_coder.encode(boxes, anchors)
         directions = self.bbox_coder.direction_bin(boxes[:, 6])
-        scales = self.loss_weights / positive.sum(1).clamp_min_(1).sum()
-        weights = deltas.new_ones(len(rows), 1)
+        weights = weights.take(rows)[:, None].to(deltas.dtype)
         return AnchorTargets(scores[0], scores[1], rows, deltas, weights, directions, scales)
 
     def loss(self, outputs: Tensor, targets: AnchorTargets) -> dict[str, Tensor]:
@@ -166,13 +175,15 @@ class AnchorHead(BoxHead):
         terms = [
             self.loss_cls(logits, targets.score_targets, targets.score_weights).sum(),
             self.loss_bbox(error, torch.zeros_like(error), targets.delta_weights).sum(),
-            self.loss_dir(directions, targets.directions).sum(),
+            (self.loss_dir(directions, targets.directions) * targets.delta_weights[:, 0]).sum(),
         ]
         scaled = (torch.stack(terms) * targets.scales).unbind()
         return dict(zip(("class", "box", "direction"), scaled, strict=True))
 
     def find_boxes(self, outputs: Tensor, count: int) -> Candidates:
-        """Returns the `count` best anchors of `outputs`, in a group for each class."""
+        """Returns the `count` best anchors of `outputs`, in a group for each class or in one."""
+        if self.nms_across_classes:
+            return self.propose(outputs, count)
         boxes, scores = self._best_anchors(outputs, count)
         scores = scores.transpose(1, 2).contiguous()
         labels = torch.arange(self.num_classes, device=scores.device)[:, None].expand_as(scores)
@@ -184,8 +195,9 @@ class AnchorHead(BoxHead):
         return Candidates(boxes[:, None], *scores[:, None].max(3))
 
     def suppression(self) -> Suppression:
-        """Returns the rule: NMS within each class, and `max_boxes` of them all."""
-        return super().suppression()._replace(groups=list(range(self.num_classes)))
+        """Returns the rule: NMS within each class or across them, and `max_boxes` of all."""
+        rule, by_class = super().suppression(), list(range(self.num_classes))
+        return rule if self.nms_across_classes else rule._replace(groups=by_class)
 
     def _best_anchors(self, outputs: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Boxes (B, K, 7) and scores (B, K, classes)."""

@@ -10,7 +10,13 @@ from torch.nn import functional as F
 from mmsparse.graphs.obstacles import unwatched
 from mmsparse.models.conv_stack import conv_relu, single_layers
 
+HEAT_BIAS = -2.19  # a score of 0.1
 _MOST_HIDDEN_VALUES = 2**29  # of all branches at once; a larger map keeps the GPU busy anyway
+
+
+def box_branches(velocity: bool) -> dict[str, int]:
+    """How many values each branch of a box gives, in the order of `CenterBoxCoder`."""
+    return {"reg": 2, "height": 1, "dim": 3, "rot": 2} | ({"vel": 2} if velocity else {})
 
 
 def run_branches(branches: Sequence[Any], x: Tensor) -> Tensor:

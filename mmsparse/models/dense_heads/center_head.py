@@ -14,8 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
 from mmsparse.models.dense_heads.base import BoxHead
-from mmsparse.models.dense_heads.branches import run_branches
+from mmsparse.models.dense_heads.branches import HEAT_BIAS, box_branches, run_branches
 from mmsparse.models.losses.detection import BoxLoss, ScoreLoss
+from mmsparse.models.losses.weights import check_weight
 from mmsparse.models.parts import build_as
 from mmsparse.models.task_modules.center_coding import CenterBoxCoder
 from mmsparse.models.task_modules.peak_assigner import PeakAssigner
@@ -24,9 +25,7 @@ from mmsparse.registry import MODELS, TASK_UTILS
 from mmsparse.utils.checks import check_count, check_numbers
 from mmsparse.utils.classes import class_indices
 
-_BOX_BRANCHES = {"reg": 2, "height": 1, "dim": 3, "rot": 2}
-_HEAT_BIAS = -2.19  # a score of 0.1
-_NO_SCORE = -1e4  # a finite logit whose sigmoid is 0
+NO_SCORE = -1e4  # a finite logit whose sigmoid is 0
 
 
 class CenterTargets(NamedTuple):
@@ -67,6 +66,7 @@ class CenterHead(BoxHead):
         loss_bbox: Of a `BoxLoss`, for boxes and velocities.
         assigner: Of a `PeakAssigner`.
         bbox_coder: Of a `CenterBoxCoder`.
+        yaw_weight: A further factor on the box loss of the yaw's sine and cosine.
     """
 
     ignores_spare_rows = True
@@ -85,7 +85,7 @@ class CenterHead(BoxHead):
         in_channels: int,
         classes: Sequence[str],
         point_range: Sequence[float],
-        map_shape: Sequence[int],
+        map_shape: Sequence[Any],
         tasks: Sequence[Sequence[str]] | None = None,
         channels: int = 64,
         velocity: bool = False,
@@ -101,6 +101,7 @@ class CenterHead(BoxHead):
         loss_bbox: Mapping[str, Any] = dict(type="L1Loss"),
         assigner: Mapping[str, Any] = dict(type="PeakAssigner"),
         bbox_coder: Mapping[str, Any] = dict(type="CenterBoxCoder"),
+        yaw_weight: float = 1.0,
     ) -> None:
         super().__init__(classes, candidates, score_threshold, nms_iou, max_boxes)
         check_count("channels", channels, 1, MAX_COUNT)
@@ -110,8 +111,9 @@ class CenterHead(BoxHead):
         if velocity:
             self.target_fields = ("boxes", "labels", "velocities")
         self.map_shape = (map_shape[0], map_shape[1])
-        self.heat_weight, *weights = check_numbers("loss_weights", loss_weights, 3)
-        self._branches = _BOX_BRANCHES | ({"vel": 2} if velocity else {})
+        self.heat_weight, of_box, of_velocity = check_numbers("loss_weights", loss_weights, 3)
+        of_yaw = of_box * check_weight("yaw_weight", yaw_weight)
+        self._branches = box_branches(velocity)
         self.num_values = sum(self._branches.values())
 
         labels = [label for task in self.tasks for label in task]  # of each heat map
@@ -133,29 +135,30 @@ class CenterHead(BoxHead):
             "channels_of_task": pad_sequence(heat_maps, True, len(labels)),
             "labels_of_task": pad_sequence([torch.tensor(task) for task in self.tasks], True),
             "task_of_channel": torch.tensor([i for i, task in enumerate(self.tasks) for _ in task]),
-            "value_weights": torch.tensor([weights[0]] * 8 + [weights[1]] * 2 * velocity),
+            "value_weights": torch.tensor(
+                [of_box] * 6 + [of_yaw] * 2 + [of_velocity] * 2 * velocity
+            ),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
         norm = norm_arguments(norm_eps, norm_momentum)
-
-        def hidden(before: int) -> ConvStack:
-            return ConvStack([nn.Conv2d(before, channels, 3, padding=1, bias=False)], **norm)
-
-        def branch(values: int, bias: float = 0) -> nn.Module:
-            last: Any = nn.Conv2d(channels, values, 3, padding=1)
-            last.weight.data = last.weight.data.contiguous(memory_format=torch.channels_last)
-            nn.init.constant_(last.bias, bias)
-            return nn.Sequential(hidden(channels), last)
-
-        self.shared_conv = hidden(in_channels)
+        self.shared_conv = self._hidden_layer(in_channels, channels, norm)
         self.task_heads = nn.ModuleList()
         for task in self.tasks:
-            branches = {name: branch(values) for name, values in self._branches.items()}
-            self.task_heads.append(
-                nn.ModuleDict(branches | {"heatmap": branch(len(task), _HEAT_BIAS)})
-            )
+            branches: Any = nn.ModuleDict()
+            for name, values in (self._branches | {"heatmap": len(task)}).items():
+                branches[name] = self._branch(channels, values, norm)
+                nn.init.constant_(branches[name][1].bias, HEAT_BIAS if name == "heatmap" else 0)
+            self.task_heads.append(branches)
+
+    def _hidden_layer(self, before: int, channels: int, norm: dict[str, Any]) -> nn.Module:
+        return ConvStack([nn.Conv2d(before, channels, 3, padding=1, bias=False)], **norm)
+
+    def _branch(self, channels: int, values: int, norm: dict[str, Any]) -> nn.Module:
+        last: Any = nn.Conv2d(channels, values, 3, padding=1)
+        last.weight.data = last.weight.data.contiguous(memory_format=torch.channels_last)
+        return nn.Sequential(self._hidden_layer(channels, channels, norm), last)
 
     def row_names(self) -> dict[str, list[str]]:
         """Returns a name for each row of each key of the state_dict that depends on the classes.
@@ -181,11 +184,12 @@ class CenterHead(BoxHead):
 
         The heat maps' logits come first, in the order of `tasks`, and then each task's values.
         """
-        x = self.shared_conv(x)
+        return run_branches(self._ordered_branches(), self.shared_conv(x))
+
+    def _ordered_branches(self) -> list[Any]:
         heads: list[Any] = list(self.task_heads)
         branches = [head["heatmap"] for head in heads]
-        branches += [head[name] for head in heads for name in self._branches]
-        return run_branches(branches, x)
+        return branches + [head[name] for head in heads for name in self._branches]
 
     def targets(
         self, boxes: Tensor, labels: Tensor, velocities: Tensor | None = None
@@ -200,18 +204,29 @@ class CenterHead(BoxHead):
         Returns:
             Targets with a row for each of the B * G boxes.
         """
-        batch, device, (height, width) = len(boxes), boxes.device, self.map_shape
-        position = (boxes[..., :2] - self.origin) / self.step
+        height, width = self.map_shape
+        position, channels = self._locate(boxes, labels)
+        cells, sizes = position.long(), boxes[..., 3:5] / self.step
+        heat = self.assigner.draw(cells, sizes, channels, (height, width, self.num_classes))
+        rows = torch.arange(len(boxes), device=boxes.device)[:, None] * height + cells[..., 1]
         values = self.bbox_coder.encode(boxes, position.frac())
-        used = ((position >= 0) & (position < self.cells)).all(2)
-        used &= (labels >= 0) & values.isfinite().all(2)
-        cells = position.where(used[..., None], 0).long()
-        channels = self.channel_of_label[labels.clamp_min(0)]
-        tasks = self.task_of_channel[channels]
+        return self._targets_at(rows * width + cells[..., 0], heat, channels, values, velocities)
 
-        sizes, shape = boxes[..., 3:5] / self.step, (height, width, self.num_classes)
-        heat = self.assigner.draw(cells, sizes, channels.where(used, -1), shape)
-        peaks_in_task = self._count_by_task(self.task_of_channel, (heat == 1).sum((0, 1, 2)))
+    def _locate(self, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each box's centre in cells and its heat map, or 0 and -1 if it is not to be learnt."""
+        position, used = locate_boxes(boxes, labels, self.origin, self.step, self.cells)
+        return position, self.channel_of_label[labels.clamp_min(0)].where(used, -1)
+
+    def _targets_at(
+        self,
+        rows: Tensor,  # (B, G): each box's cell or site, numbered across the batch
+        heat: Tensor,  # (..., classes)
+        channels: Tensor,  # (B, G), from `_locate`
+        values: Tensor,  # (B, G, 8), the coded boxes
+        velocities: Tensor | None,
+    ) -> CenterTargets:
+        used, tasks = channels >= 0, self.task_of_channel[channels.clamp_min(0)]
+        peaks_in_task = self._count_by_task(self.task_of_channel, (heat == 1).flatten(0, -2).sum(0))
         scores = self.loss_cls.prepare(heat, self.heat_weight / peaks_in_task[self.task_of_channel])
 
         if self.velocity:
@@ -221,9 +236,8 @@ class CenterHead(BoxHead):
         known = used[..., None] & values.isfinite()
         boxes_in_task = self._count_by_task(tasks.flatten(), used.flatten().long())
         value_weights = known * self.value_weights / boxes_in_task[tasks][..., None]
-        rows = torch.arange(batch, device=device)[:, None] * height + cells[..., 1]
-        first = (rows * width + cells[..., 0]) * self._width() + tasks * self.num_values
-        places = first[..., None] + torch.arange(self.num_values, device=device) + self.num_classes
+        first = rows * self._width() + tasks * self.num_values + self.num_classes
+        places = first[..., None] + torch.arange(self.num_values, device=rows.device)
         by_box = (part.flatten(0, 1) for part in (places, values.where(known, 0), value_weights))
         return CenterTargets(scores[0], scores[1], *by_box)
 
@@ -235,7 +249,9 @@ class CenterHead(BoxHead):
 
     def loss(self, outputs: Tensor, targets: CenterTargets) -> dict[str, Tensor]:
         """Returns the `heatmap`, `box` and any `velocity` terms of `outputs` against `targets`."""
-        logits = outputs[..., : self.num_classes]
+        return self._terms(outputs[..., : self.num_classes], outputs, targets)
+
+    def _terms(self, logits: Tensor, outputs: Tensor, targets: CenterTargets) -> dict[str, Tensor]:
         heat = self.loss_cls(logits, targets.score_targets, targets.score_weights).sum()
         values = outputs.flatten().index_select(0, targets.places.flatten()).view_as(targets.values)
         errors = self.loss_bbox(values, targets.values, targets.value_weights)
@@ -245,18 +261,28 @@ class CenterHead(BoxHead):
     def find_boxes(self, outputs: Tensor, count: int) -> Candidates:
         """Returns the `count` best (cell, class) pairs of `outputs`, in a group for each task."""
         maps, columns = outputs.flatten(1, 2), self.map_shape[1]
-        tasks, width = self.channels_of_task.shape
-        heat = F.pad(maps[..., : self.num_classes], (0, 1), value=_NO_SCORE)
-        heat = heat[..., self.channels_of_task].transpose(1, 2).flatten(2)  # (B, tasks, pairs)
-        picks = heat.topk(min(count, heat.shape[2]), sorted=False).indices
-        picks = picks.sort().values  # equal scores go to the lower cell, on any device
-        cells, task = picks // width, torch.arange(tasks, device=picks.device)[:, None]
-        values = maps[..., self.num_classes :].unflatten(2, (tasks, -1)).transpose(1, 2)
+        count = min(count, maps.shape[1] * self.channels_of_task.shape[1])
+        logits, cells, labels = self._best_pairs(maps[..., : self.num_classes], count)
+        values = maps[..., self.num_classes :].unflatten(2, (len(self.tasks), -1)).transpose(1, 2)
         values = values.gather(2, cells[..., None].expand(-1, -1, -1, self.num_values))
+        position = torch.stack([cells % columns, cells // columns], 3)
+        return self._decoded(logits, values, labels, position)
 
-        numbers = torch.cat([heat.gather(2, picks)[..., None], values], 3).float()
-        labels = self.labels_of_task[task, picks % width]
-        corners = torch.stack([cells % columns, cells // columns], 3) * self.step + self.origin
+    def _best_pairs(self, heat: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, cells and labels (B, tasks, K) of the best of `heat` (B, cells, classes)."""
+        tasks, width = self.channels_of_task.shape
+        heat = F.pad(heat, (0, 1), value=NO_SCORE)
+        heat = heat[..., self.channels_of_task].transpose(1, 2).flatten(2)  # (B, tasks, pairs)
+        picks = heat.topk(count, sorted=False).indices
+        picks = picks.sort().values  # equal scores go to the lower cell, on any device
+        task = torch.arange(tasks, device=picks.device)[:, None]
+        return heat.gather(2, picks), picks // width, self.labels_of_task[task, picks % width]
+
+    def _decoded(
+        self, logits: Tensor, values: Tensor, labels: Tensor, position: Tensor
+    ) -> Candidates:
+        numbers = torch.cat([logits[..., None], values], 3).float()
+        corners = position * self.step + self.origin
         boxes = self.bbox_coder.decode(numbers[..., 1:9], corners, self.step).float()
         scores = checked_scores(numbers[..., :1], numbers)[..., 0]
         return Candidates(boxes, scores, labels, numbers[..., 9:] if self.velocity else None)
@@ -267,6 +293,19 @@ class CenterHead(BoxHead):
         groups = [task_of[label] for label in range(self.num_classes)]
         iou, most = self.nms_iou if self.nms_radii is None else None, self.max_boxes
         return Suppression(groups, iou, self.nms_radii, most, most * len(self.tasks))
+
+
+def locate_boxes(
+    boxes: Tensor, labels: Tensor, origin: Tensor, step: Tensor, cells: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The centres (B, G, 2) of boxes in cells, and which (B, G) have a size and lie on the map.
+
+    The others' centres are 0. `origin`, `step` and `cells` describe the map in x and y.
+    """
+    position = (boxes[..., :2] - origin) / step
+    used = ((position >= 0) & (position < cells)).all(2) & (labels >= 0)
+    used &= boxes.isfinite().all(2) & (boxes[..., 3:6] > 0).all(2)
+    return position.where(used[..., None], 0), used
 
 
 def _read_tasks(tasks: Any, classes: Sequence[str]) -> list[list[int]]:

@@ -24,13 +24,15 @@ class PillarEncoder(Encoder):
     """A linear layer, a norm and a ReLU on each point, then the maximum over each pillar.
 
     Empty slots take part as zeros, in the maximum and in the norm's statistics, as they did when
-    published weights were trained. Without gradients it is one op. Otherwise, and when it is
-    exported, it uses plain torch operations.
+    published weights were trained. Without gradients it is one op. Otherwise, with `absolute_xyz`
+    and when it is exported, it uses plain torch operations.
 
     Args:
         in_channels, grid_shape, point_range, voxel_size: The detector supplies them.
         channels: Of the map.
         norm_eps, norm_momentum: Of the batch norm.
+        absolute_xyz: The layer sees each point's own x, y and z, as in OpenPCDet. Otherwise it
+            sees the offset from the pillar's centre in their place, as in mmdetection3d.
     """
 
     ignores_spare_rows = True
@@ -50,6 +52,7 @@ class PillarEncoder(Encoder):
         channels: int = 64,
         norm_eps: float = 1e-3,
         norm_momentum: float = 0.01,
+        absolute_xyz: bool = False,
     ) -> None:
         super().__init__()
         if grid_shape[0] != 1:
@@ -57,7 +60,7 @@ class PillarEncoder(Encoder):
                 "a pillar is as high as point_range, so the z of voxel_size must be "
                 f"{point_range[5] - point_range[2]:g}, not {voxel_size[2]:g}"
             )
-        self.map_shape = tuple(grid_shape[1:])
+        self.map_shape, self.absolute_xyz = tuple(grid_shape[1:]), absolute_xyz
         self.out_channels = check_count("channels", channels, 1, MAX_COUNT)
         self.linear = nn.Linear(in_channels + 6, channels, bias=False)
         self.norm = nn.BatchNorm1d(channels, **norm_arguments(norm_eps, norm_momentum))
@@ -73,8 +76,10 @@ class PillarEncoder(Encoder):
     def forward(self, pillars: Pillars) -> Tensor:
         """Returns the map (B, channels, H, W) of `pillars`, with zeros where there is none."""
         weight, norm = self.linear.weight, self.norm
-        in_float32 = pillars.points.dtype is weight.dtype is torch.float32
-        if in_float32 and not (norm.training or torch.is_grad_enabled() or tracing()):
+        fits_the_op = (
+            pillars.points.dtype is weight.dtype is torch.float32 and not self.absolute_xyz
+        )
+        if fits_the_op and not (norm.training or torch.is_grad_enabled() or tracing()):
             shape = pillars.batch_size, *self.map_shape
             return pillar_map(*pillars[:3], shape, self.origin, self.step, weight, Norm.of(norm))
 
@@ -96,8 +101,8 @@ class PillarEncoder(Encoder):
         xyz = points[..., :3]
         from_mean = xyz - xyz.sum(1, keepdim=True) / counts.clamp_min(1)
         from_centre = xyz - (pillars.coords[:, None, 1:].flip(2) * self.step + self.origin)
-        # Published weights saw the offset from the centre twice, and never the position itself.
-        features = torch.cat([from_centre, points[..., 3:], from_mean, from_centre], 2)
+        position = xyz if self.absolute_xyz else from_centre
+        features = torch.cat([position, points[..., 3:], from_mean, from_centre], 2)
         return features * (torch.arange(points.shape[1], device=points.device)[:, None] < counts)
 
     def _norm_as_affine(self, features: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mmsparse.models.task_modules.anchors import YAWS, AnchorGrid
 from mmsparse.registry import TASK_UTILS
+from mmsparse.utils.checks import check_fraction
 
 
 class Matches(NamedTuple):
@@ -38,6 +39,7 @@ class MaxIoUAssigner(nn.Module):
         own_class_only: Match an anchor only with boxes of its class. The head supplies it.
         claim_best: A box also claims its best anchors of each size, if they reach the lower
             threshold.
+        claim_above: An IoU that takes the place of that threshold for claims, and must be passed.
     """
 
     ignores_spare_rows = True
@@ -52,8 +54,17 @@ class MaxIoUAssigner(nn.Module):
     slots: Tensor
     slot_classes: Tensor
 
-    def __init__(self, grid: AnchorGrid, own_class_only: bool, claim_best: bool = True) -> None:
+    def __init__(
+        self,
+        grid: AnchorGrid,
+        own_class_only: bool,
+        claim_best: bool = True,
+        claim_above: float | None = None,
+    ) -> None:
         super().__init__()
+        self.claim_above = (
+            None if claim_above is None else check_fraction("claim_above", claim_above)
+        )
         self.map_shape, self.per_cell = grid.map_shape, grid.per_cell
         self.own_class_only, self.claim_best = own_class_only, claim_best
         cells = np.array(grid.map_shape[::-1])  # x, y
@@ -104,7 +115,8 @@ class MaxIoUAssigner(nn.Module):
         if self.claim_best:
             by_size = iou.view(batch, count, -1, self.per_cell // len(YAWS), len(YAWS))
             best = (by_size == by_size.amax((2, 4), keepdim=True)).view_as(iou)
-            quality = iou + (best & (iou >= self.negative_iou))  # a claim beats any plain overlap
+            near = iou >= self.negative_iou if self.claim_above is None else iou > self.claim_above
+            quality = iou + (best & near)  # a claim beats any plain overlap
 
         # Non-negative floats sort as their bits do, so one integer maximum finds both an
         # anchor's best quality and the box that gives it, whatever the order of the writes.
