@@ -12,6 +12,7 @@ from .cli import run_command
 # Each is a module of `cli`, imported only when it is asked for.
 _COMMANDS = {
     "demo": "train a small detector on simulated scans, and draw what it finds",
+    "extract": "write every Nth cloud of a recording as a folder to label",
     "init": "inspect a folder of labelled clouds, and write a config for it",
     "train": "train the model of a config",
     "test": "score a checkpoint",

@@ -8,7 +8,7 @@ from mmsparse.datasets.nuscenes import NuScenesDataset
 from mmsparse.datasets.pipeline import Transform
 from mmsparse.datasets.s3dis import S3DISDataset
 from mmsparse.datasets.semantickitti import SemanticKittiDataset
-from mmsparse.datasets.simulated import SimulatedDataset, simulate_scene
+from mmsparse.datasets.simulated import SimulatedDataset, simulate_drive, simulate_scene
 
 __all__ = [
     "FolderDataset",
@@ -19,6 +19,7 @@ __all__ = [
     "SemanticKittiDataset",
     "SimulatedDataset",
     "Transform",
+    "simulate_drive",
     "simulate_scene",
     "transforms",
 ]

@@ -16,7 +16,6 @@ from mmsparse.io.limits import MAX_COORDINATE
 from mmsparse.io.poses import Trajectory, pose_of, seconds_text, values_of
 from mmsparse.io.table import Table
 from mmsparse.io.text_tables import read_table
-from mmsparse.utils.files import atomic_write
 
 MAX_TABLE_BYTES = 256 << 20
 _POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
@@ -60,22 +59,27 @@ def read_pose_table(path: Path) -> PoseTable:
     columns = dict(zip(names, table.columns(width), strict=True))
     units = dict(zip(names, map(unit, heading), strict=False))
     stamps = _stamps(table, columns["stamp"], units.get("stamp", "")) if "stamp" in names else None
+    if stamps and "file" not in names:  # a recording's own clock may jump back
+        stalls = [False, *(later <= earlier for earlier, later in pairwise(stamps))]
+        _refuse(table, stalls, "its stamp is not after the one before, perhaps as digits were lost")
+    elif stamps and len(set(stamps)) <= len(stamps) / 2:
+        raise ValueError(f"{path}: most stamps repeat another, perhaps as digits were lost")
     poses = _poses(table, [columns[name] for name in _POSE]) if has_poses else None
     return PoseTable(path, columns.get("file"), stamps, poses)
 
 
-def write_pose_table(
-    path: Path, files: Sequence[str], stamps: Sequence[int], poses: Sequence[np.ndarray | None]
-) -> None:
-    """Without any `poses`, it is a table of times."""
+def pose_table_text(
+    files: Sequence[str], stamps: Sequence[int], poses: Sequence[np.ndarray | None]
+) -> bytes:
+    """A CSV file. Without any `poses`, it is a table of times."""
     writer = csv.writer(lines := io.StringIO(), lineterminator="\n")
     writer.writerow(["file", "stamp", *(_POSE if poses else ())])
     for index, (file, stamp) in enumerate(zip(files, stamps, strict=True)):
         pose = poses[index] if poses else None
         values = [""] * 7 if pose is None else [f"{value:.9f}" for value in values_of(pose)]
-        writer.writerow([file, seconds_text(stamp), *(values if poses else ())])
-    with atomic_write(path) as file_:
-        file_.write(text.encode(lines.getvalue()))
+        name = file if file[0].isalnum() else f"./{file}"  # neither a formula nor a comment
+        writer.writerow([name, seconds_text(stamp), *(values if poses else ())])
+    return text.encode(lines.getvalue())
 
 
 def trajectory_of(table: PoseTable) -> Trajectory:
@@ -125,8 +129,6 @@ def _stamps(table: Table, cells: list[str], stated_unit: str) -> list[int]:
     _refuse(table, ~(np.abs(table.numbers([cells])[0]) < 4e18), "its stamp is missing or too large")
     stamps = [stamp_in(cell, stated_unit) for cell in cells]
     _refuse(table, [abs(stamp) >= 2**62 for stamp in stamps], "its stamp is too large")
-    stalls = [False, *(later <= earlier for earlier, later in pairwise(stamps))]
-    _refuse(table, stalls, "its stamp is not after the one before, perhaps as digits were lost")
     return stamps
 
 

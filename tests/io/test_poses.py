@@ -10,7 +10,7 @@ from recording_files import (
 
 from mmsparse.datasets.folder.timeline import Timeline, stamps_of
 from mmsparse.io import Recording
-from mmsparse.io.pose_files import read_pose_table, write_pose_table
+from mmsparse.io.pose_files import pose_table_text, read_pose_table
 from mmsparse.io.poses import Trajectory, pose_of, values_of
 from mmsparse.io.ros.ego_poses import EgoPoses
 
@@ -170,7 +170,7 @@ def test_names_that_are_stamps(tmp_path):
 
 def test_our_table_names_its_clouds_wherever_they_are_moved(tmp_path):
     files = ["x/a.1.pcd", "x/a.2.pcd", "x/a.3.pcd"]
-    write_pose_table(tmp_path / "poses.csv", files, STAMPS, [None, *POSES[1:]])
+    (tmp_path / "poses.csv").write_bytes(pose_table_text(files, STAMPS, [None, *POSES[1:]]))
     first, last = tmp_path / "train/points/a.1.pcd", tmp_path / "val/points/a.3.pcd"
     for cloud in (first, last):
         cloud.parent.mkdir(parents=True)
@@ -179,7 +179,7 @@ def test_our_table_names_its_clouds_wherever_they_are_moved(tmp_path):
     assert timeline.stamps == STAMPS and timeline.poses[0] is None
     assert [timeline.file(index) for index in range(3)] == [first, None, last]
     np.testing.assert_allclose(timeline.poses[timeline.index(last)], POSES[2], atol=1e-8)
-    write_pose_table(tmp_path / "times.csv", files, STAMPS, [])
+    (tmp_path / "times.csv").write_bytes(pose_table_text(files, STAMPS, []))
     assert read_pose_table(tmp_path / "times.csv")[1:4] == (files, STAMPS, None)
 
 

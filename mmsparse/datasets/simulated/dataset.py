@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,30 +40,13 @@ def simulate_scene(
         `points` (P, 4) float32, `boxes` (G, 7) float32, `labels` (G,) and `point_labels` (P,).
         Labels index Car, Pedestrian, Cyclist, Ground, Building, Vegetation, Pole, Clutter.
     """
-    _check_settings(beams, azimuths, radius, objects)
+    check_settings(beams, azimuths, radius, objects)
     rng = np.random.default_rng(seed)
     street = Street(rng, radius, objects)
     street.solids.boxes[:, 2] -= SENSOR_HEIGHT
-    pitches = beam_pitches(beams)
-    angles = (np.arange(azimuths) + rng.random()) * (2 * np.pi / azimuths)
-    distance, solid = cast_rays(street.solids, -SENSOR_HEIGHT, pitches, angles, rng)
-
-    distance += RANGE_NOISE * rng.standard_normal(distance.shape)
-    # Beam by beam, as in KITTI's files.
-    beam, column = np.nonzero(((distance < radius) & (rng.random(solid.shape) > LOST_RETURNS)).T)
-    distance, solid = distance[column, beam], solid[column, beam]
-    point_labels = np.append(street.solid_labels, GROUND)[solid]
-    shade = rng.uniform(-0.15, 0.15, len(street.solid_labels) + 1)
-    reflectance = _REFLECTANCE[point_labels] + shade[solid] + rng.normal(0, 0.05, len(solid))
-
+    returns = scan_street(street, rng, beams, azimuths, radius)
     heading = rng.normal(0, 0.15)  # of the street, as the sensor sees it
-    x, y = distance * np.cos(angles + heading)[column], distance * np.sin(angles + heading)[column]
-    z = distance * np.tan(pitches)[beam]
-    points = np.stack([x, y, z, reflectance.clip(0, 1)], 1, dtype=np.float32)
-
-    owner = np.append(street.solid_objects, -1)[solid]
-    seen = np.bincount(owner + 1, minlength=len(street.boxes) + 1)[1:] >= MIN_OBJECT_POINTS
-    boxes = street.boxes[seen]
+    points, boxes = returns.points(heading), street.boxes[returns.seen]
     boxes[:, 0], boxes[:, 1] = rotate(boxes[:, 0], boxes[:, 1], heading)
     boxes[:, 2], boxes[:, 6] = -SENSOR_HEIGHT, wrap_angle(boxes[:, 6] + heading)
 
@@ -73,12 +57,49 @@ def simulate_scene(
     return {
         "points": points,
         "boxes": boxes.astype(np.float32),
-        "labels": street.labels[seen].astype(np.int64),
-        "point_labels": point_labels,
+        "labels": street.labels[returns.seen].astype(np.int64),
+        "point_labels": returns.labels,
     }
 
 
-def _check_settings(beams: int, azimuths: int, radius: float, objects: int) -> None:
+class Returns(NamedTuple):
+    distance: np.ndarray  # (P,) along the ground
+    azimuth: np.ndarray
+    slope: np.ndarray
+    reflectance: np.ndarray
+    labels: np.ndarray
+    seen: np.ndarray  # (G,) whether each of the street's objects has enough points for a box
+
+    def points(self, heading: float) -> np.ndarray:
+        """(P, 4) float32, with the street turned by `heading`."""
+        angles = self.azimuth + heading
+        xyz = (self.distance * part for part in (np.cos(angles), np.sin(angles), self.slope))
+        return np.stack([*xyz, self.reflectance], 1, dtype=np.float32)
+
+
+def scan_street(
+    street: Street, rng: np.random.Generator, beams: int, azimuths: int, radius: float
+) -> Returns:
+    """From the origin, with the street's solids already lowered by SENSOR_HEIGHT."""
+    pitches = beam_pitches(beams)
+    angles = (np.arange(azimuths) + rng.random()) * (2 * np.pi / azimuths)
+    distance, solid = cast_rays(street.solids, -SENSOR_HEIGHT, pitches, angles, rng)
+
+    distance += RANGE_NOISE * rng.standard_normal(distance.shape)
+    # Beam by beam, as in KITTI's files.
+    beam, column = np.nonzero(((distance < radius) & (rng.random(solid.shape) > LOST_RETURNS)).T)
+    distance, solid = distance[column, beam], solid[column, beam]
+    labels = np.append(street.solid_labels, GROUND)[solid]
+    shade = rng.uniform(-0.15, 0.15, len(street.solid_labels) + 1)
+    reflectance = _REFLECTANCE[labels] + shade[solid] + rng.normal(0, 0.05, len(solid))
+
+    owner = np.append(street.solid_objects, -1)[solid]
+    seen = np.bincount(owner + 1, minlength=len(street.boxes) + 1)[1:] >= MIN_OBJECT_POINTS
+    slope = np.tan(pitches)[beam]
+    return Returns(distance, angles[column], slope, reflectance.clip(0, 1), labels, seen)
+
+
+def check_settings(beams: int, azimuths: int, radius: float, objects: int) -> None:
     check_count("beams", beams, 2, 256)
     check_count("azimuths", azimuths, 8, 8192)
     check_count("objects", objects, 0, 200)
@@ -120,7 +141,7 @@ class SimulatedDataset(LidarDataset):
         class_indices(self.classes, known, f"simulated {task}")
         self.split, self.task = split, task
         self._settings = beams, azimuths, radius, objects
-        _check_settings(*self._settings)
+        check_settings(*self._settings)
         self._relabel = relabelling(known, self.classes)
 
     def load(self, index: int) -> Sample:
