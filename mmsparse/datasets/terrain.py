@@ -1,0 +1,136 @@
+"""A ground filter, and the heights of points above the ground that it finds.
+
+It opens the map of lowest points with growing windows, as Pingel et al. do in "An improved simple
+morphological filter" (2013), but on what is left when the slope is taken away. Roofs that are
+wider than any window are known by their walls. Lengths are in metres, and a cell is a metre wide.
+"""
+
+import numpy as np
+from scipy import ndimage, sparse
+
+from mmsparse.datasets.rasters import (
+    RIM,
+    Sheet,
+    nearest_filled,
+    sample,
+    sheets,
+    window_min,
+    window_sum,
+)
+
+ROUNDS = 3  # of filtering, each on the slope that the last one found
+LARGEST_RADIUS = 16
+ROUGHNESS, STEEPNESS = 0.15, 0.15  # a window of radius r may take ROUGHNESS + r * STEEPNESS off
+WALL = 2.0  # a step this high between two cells
+WIDEST_ROOF = 200
+STOREYS = 4  # of roofs that rise from other roofs
+PIT = 1.5  # a point this far below all around it is noise
+
+
+def heights_above_ground(xyz: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(rows,) the heights of those among (N, 3) points in metres."""
+    heights = np.empty(len(xyz))
+    for sheet in sheets(xyz, rows):
+        heights[sheet.rows] = xyz[sheet.rows, 2] - sample(_ground(xyz, sheet), sheet.places)
+    return heights[rows]
+
+
+def _ground(xyz: np.ndarray, sheet: Sheet) -> np.ndarray:
+    """(X, Y) the ground's height in the middle of each cell."""
+    filled = sheet.lowest >= 0
+    points = np.where(filled, np.moveaxis(xyz[sheet.lowest], 2, 0), 0)
+    places = np.where(filled, points[:2] - sheet.corner[:, None, None], np.indices(filled.shape))
+    z, slope = points[2], np.zeros(filled.shape)
+    gaps = ndimage.distance_transform_cdt(~filled)
+    for _ in range(ROUNDS):
+        level = z - _at(slope, places)
+        usable = filled & ~_pits(level, filled)
+        ground = usable & ~_objects(level, usable)
+        for _ in range(STOREYS):
+            roofs = ground & _roofs(level, ground, gaps)
+            ground &= ~roofs
+            if not roofs.any():
+                break
+        slope = _refined(_planes(places, z, ground), places, z, ground, (8, 4))
+    return _refined(slope, places, z, ground, (2, 1, 1, 0))
+
+
+def _at(surface: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return sample(surface, places.reshape(2, -1)).reshape(surface.shape)
+
+
+def _pits(z: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    """Cells that lie far below the many around them, alone or with two others."""
+    low = filled & (z < window_min(np.where(filled, z, np.inf), 5) + PIT)
+    return low & (window_sum(low, 5) < 3.5) & (window_sum(filled, 5) > 30)
+
+
+def _objects(z: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Cells that drop when a window grows too wide to fit on them."""
+    heights = np.where(usable, z, np.inf).astype(np.float32)
+    objects, before = np.zeros_like(usable), heights
+    for radius in range(1, LARGEST_RADIUS + 1):
+        eroded = np.where(usable, window_min(heights, radius), -np.inf)
+        opened = -window_min(-eroded, radius)
+        objects |= usable & (before > opened + min(ROUGHNESS + STEEPNESS * radius, WALL))
+        before = opened
+    return objects
+
+
+def _roofs(z: np.ndarray, ground: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Cells of the surfaces whose outline is mostly walls going down.
+
+    `gaps` has each cell's distance from one with a point. Across a gap a wall must be higher.
+    """
+    heights, cells = nearest_filled(z, ground).ravel(), np.arange(z.size).reshape(z.shape)
+    a = np.concatenate([cells[:-1].ravel(), cells[:, :-1].ravel()])
+    b = np.concatenate([cells[1:].ravel(), cells[:, 1:].ravel()])
+    gap, step = gaps.ravel()[a] + gaps.ravel()[b], heights[a] - heights[b]
+    inside = gap < 2 * RIM - 2
+    joined = inside & (np.abs(step) < WALL + gap / 2)
+    links = sparse.coo_array((np.ones(joined.sum(), bool), (a[joined], b[joined])), (z.size,) * 2)
+    count, surface = sparse.csgraph.connected_components(links, directed=False)
+
+    walls = np.flatnonzero(inside & (surface[a] != surface[b]))
+    a, b, step = a[walls], b[walls], step[walls]
+    # A terrace and a roof that the data's edge cuts look alike, but for the height of the wall.
+    down = np.bincount(surface[np.where(step > 0, a, b)], (np.abs(step) / 8).clip(1, 4), count)
+    up = np.bincount(surface[np.where(step > 0, b, a)], minlength=count)
+    unseen = np.bincount(surface[gaps.ravel() == 3], minlength=count)
+    raised = down > up + 0.7 * unseen
+
+    surface = surface.reshape(z.shape)
+    spans = ndimage.find_objects(np.where(raised[surface] & ground, surface + 1, 0), count)
+    for index in np.flatnonzero(raised):
+        raised[index] = all(span.stop - span.start <= WIDEST_ROOF for span in spans[index] or ())
+    return raised[surface]
+
+
+def _planes(places: np.ndarray, z: np.ndarray, ground: np.ndarray) -> np.ndarray:
+    """(X, Y) the plane through the ground around each cell, at that cell."""
+    radius = 2 * LARGEST_RADIUS
+    count = window_sum(ground, radius)
+    known, count = count > 0.5, count.clip(1)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return window_sum(values * ground, radius) / count
+
+    x, y = places
+    mx, my, mz = mean(x), mean(y), mean(z)
+    xx, yy = mean(x * x) - mx * mx + 0.1, mean(y * y) - my * my + 0.1
+    xy, xz, yz = mean(x * y) - mx * my, mean(x * z) - mx * mz, mean(y * z) - my * mz
+    determinant = xx * yy - xy * xy
+    along_x, along_y = (xz * yy - yz * xy) / determinant, (yz * xx - xz * xy) / determinant
+    rows, columns = np.indices(z.shape)
+    return nearest_filled(mz + along_x * (rows - mx) + along_y * (columns - my), known)
+
+
+def _refined(
+    surface: np.ndarray, places: np.ndarray, z: np.ndarray, ground: np.ndarray, radii: tuple
+) -> np.ndarray:
+    """`surface`, drawn towards the ground's points in ever smaller windows."""
+    for radius in radii:
+        error = np.where(ground, z - _at(surface, places), 0)
+        error = nearest_filled(error, ground)
+        surface = surface + ndimage.gaussian_filter(error, max(radius, 0.5), mode="nearest")
+    return surface
