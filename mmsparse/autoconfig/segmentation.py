@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from mmsparse.autoconfig.start import Start
 from mmsparse.autoconfig.survey import Survey, spread, survey, warn_of
 from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
+from mmsparse.autoconfig.units import stated_unit
 from mmsparse.config import tree
+from mmsparse.datasets.encoding import LOCAL, PER_CLOUD
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.io import PointCloud
@@ -17,11 +20,13 @@ from mmsparse.io.class_lists import ASPRS
 from mmsparse.utils.tables import Table, format_table
 
 MAX_CLASSES = 256
-RARE_POINTS, RARE_SHARE = 5000, 0.0005  # a class below both is left out
+RARE_POINTS, RARE_SHARE = 5000, 0.001  # a class below both is left out
 POINTS_PER_VOXEL = 2.0
 MEASURED_POINTS, MEASURED_CLOUDS = 100_000, 24  # of those that the voxel size is found on
 BLOCK_VOXELS = 40  # along a side
 WHOLE_POINTS = 300_000  # larger clouds are cut up
+AIRBORNE_VOXELS, AIRBORNE_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
+MOST_WEIGHT = 10.0
 TRAINED_POINTS = 20_000_000  # in all epochs together: a few minutes of a CPU
 
 _MODEL = """\
@@ -30,6 +35,8 @@ model = dict(
     classes="${classes}",
     voxel_size="${voxel_size}",
     in_channels=3 + len(fields),
+    aligned=True,
+    point_branch=dict(type="PointBranch", channels=16, out_channels=32),
     backbone=dict(
         type="MinkUNet",
         stem_channels=16,
@@ -39,7 +46,20 @@ model = dict(
         decoder_blocks=[1, 1, 1, 1],
         norm_momentum=0.03,
     ),
+    decode_head=dict(
+        type="LinearHead",
+        losses=[
+            dict(type="CrossEntropyLoss", class_weights="${class_weights}"),
+            dict(type="DiceLoss"),
+        ],
+    ),
 )"""
+_MEANINGS = {
+    "block_size": "clouds are cut into columns this wide",
+    "block_overlap": "in prediction they reach this far past their sides",
+    "unit": "metres in a unit of length. Files that state another are converted",
+    "terrain": "z is the height above the ground",
+}
 
 
 class Labels(NamedTuple):
@@ -57,16 +77,19 @@ def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Propo
         voxel = voxel_size(cloud.xyz) if frame.name in measured else None
         return Labels(dict(zip(values.tolist(), counts.tolist(), strict=True)), voxel)
 
+    unit = stated_unit(labelled)
+    reader = replace(reader, encoding=replace(reader.encoding, unit=unit))
     found = survey(layout, reader, inspect)
     counts: Counter[Any] = sum((Counter(cloud.found.counts) for cloud in found.clouds), Counter())
     names, unused = _classes(found, counts)
     label_values = _by_name({v: name for v, name in names.items() if v not in unused})
-    voxel, block = _sizes(found, max(start.voxel_size[:2]) if start else 0)
+    voxel, block = _sizes(found, max(start.voxel_size[:2]) if start else 0, unit)
     # Ground and what grows on it differ in height by less than the points' spacing.
     flat = np.median(found.extents()[:, 2] / found.extents()[:, :2].max(1).clip(1e-9)) < 0.5
-    sizes = [voxel, voxel, voxel / 2 if flat and not found.share_a_frame() else voxel]
+    flat &= not found.share_a_frame()
+    sizes = [voxel, voxel, voxel / 2 if flat else voxel]
     sizes = start.voxel_size if start else sizes
-    placing = {"block_size": block} if block else {"recentre": not found.share_a_frame()}
+    placing = _placing(found, voxel, block, unit)
     label_field = {"label_field": field} if (field := reader.encoding.label_field) else {}
     data = Data(found, list(label_values), label_values=label_values, **label_field, **placing)
 
@@ -83,19 +106,26 @@ def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Propo
         share, note = 100 * counts[value] / points, "left out" if value in unused else ""
         table.append([name, str(value), f"{counts[value]:,}", share, note])
     cutting = f"in blocks of {block:g}" if block else "whole"
+    cutting += ", measured from the ground" * ("terrain" in placing)
     report = (
         f"Segmentation: {len(found.clouds)} clouds, {points:,} points, labels in "
         f"{f'the field {field}' if field else 'files of their own'}\n\n{format_table(table)}\n\n"
         f"Voxels of {literal(sizes)}, clouds {cutting}; {data.split}"
     )
-    model = _MODEL
+    if "terrain" in placing and unit is None:
+        report += (
+            "\nNo file states its unit, so the config takes it for metres: if not, edit `unit`"
+        )
+    weights = _class_weights(counts, label_values)
+    model = f"class_weights = {literal(weights)}  # rare classes count more\n{_MODEL}"
     if start:
         fields = data.settings["fields"]
         classes, width = list(label_values), 3 + len(fields)
         section = start.fitted(classes=classes, voxel_size=sizes, in_channels=width)
+        section = _weighted(section, weights) | ({"aligned": True} if block else {})
         model, report = start.text(section), f"{report}\n\n{start.report(section, fields)}"
-    text = _text(data, rows, sizes, block, model, recipe(epochs, batch_size, bool(start)))
-    return Proposal(text, report, _preview(found, names), data.train.selection.left_out())
+    text = _text(data, rows, sizes, model, recipe(epochs, batch_size, bool(start)))
+    return Proposal(text, report, _preview(found, names), data.left_out)
 
 
 def voxel_size(xyz: np.ndarray) -> float | None:
@@ -119,13 +149,42 @@ def voxel_size(xyz: np.ndarray) -> float | None:
     return float(high)
 
 
-def _sizes(found: Survey, least_voxel: float) -> tuple[float, float | None]:
+def _is_airborne(found: Survey, voxel: float, unit: float | None) -> bool:
+    """Whether the clouds are wide, low pieces of a survey, as opposed to rooms or a sensor's scans."""
+    extents, (least, most) = found.extents() * (unit or 1), AIRBORNE_VOXELS
+    widths = extents[:, :2].max(1)
+    wide = (
+        np.median(widths) >= AIRBORNE_WIDTH and np.median(extents[:, 2] / widths.clip(1e-9)) < 1.5
+    )
+    placed = unit is not None or not found.share_a_frame()
+    return bool(wide and placed and least <= voxel * (unit or 1) <= most)
+
+
+def _placing(
+    found: Survey, voxel: float, block: float | None, unit: float | None
+) -> dict[str, Any]:
+    """The dataset's settings that say where a sample's origin is, and its unit."""
+    stated = {"unit": unit} if unit else {}
+    if not block:
+        return {"recentre": not found.share_a_frame(), **stated}
+    blocks = {"block_size": block, "block_overlap": round_size(block / 2)}
+    if not _is_airborne(found, voxel, unit):
+        return blocks | stated
+    fields = {
+        name: LOCAL if name == "intensity" or scale == PER_CLOUD else scale
+        for name, scale in found.fields().items()
+    }
+    return blocks | {"unit": unit or 1, "terrain": True, "fields": fields}
+
+
+def _sizes(found: Survey, least_voxel: float, unit: float | None) -> tuple[float, float | None]:
     """Of a voxel, and of a block if the clouds need cutting."""
     voxel = round_size(
         float(np.median([c.found.voxel for c in found.clouds if c.found.voxel] or 1))
     )
     voxel = max(voxel, least_voxel)
-    if not found.too_few_to_split() and max(c.size for c in found.clouds) <= WHOLE_POINTS:
+    small = max(cloud.size for cloud in found.clouds) <= WHOLE_POINTS
+    if small and not found.too_few_to_split() and not _is_airborne(found, voxel, unit):
         return voxel, None
     # Small enough to give a handful of blocks to validate on.
     area = found.extents()[:, :2].prod(1).sum()
@@ -192,16 +251,53 @@ def _preview(found: Survey, names: dict[Any, str]) -> dict:
     return {"cloud": cloud, "labels": labels, "class_names": [names[v] for v in present.tolist()]}
 
 
-def _text(
-    data: Data, rows: list[str], sizes: list[float], block: float | None, model: str, tail: str
-) -> str:
-    pipeline = [
+def _class_weights(counts: Counter[Any], label_values: dict[str, Any]) -> dict[str, float]:
+    """The rarer a class, the more a point of it counts."""
+    totals = {
+        name: sum(counts[value] for value in (own if isinstance(own, list) else [own]))
+        for name, own in label_values.items()
+    }
+    most = max(totals.values())
+    return {
+        name: round(min((most / total) ** 0.5, MOST_WEIGHT), 1) for name, total in totals.items()
+    }
+
+
+def _weighted(section: dict[str, Any], weights: dict[str, float]) -> dict[str, Any]:
+    """A checkpoint's model, with `weights` in its cross-entropy."""
+    head = section.get("decode_head") or {"type": "LinearHead"}
+    if head["type"] != "LinearHead":
+        return section
+    losses = head.get("losses") or {"type": "CrossEntropyLoss"}
+    losses = [
+        loss | {"class_weights": weights} if loss["type"] == "CrossEntropyLoss" else loss
+        for loss in (losses if isinstance(losses, list) else [losses])
+    ]
+    return section | {"decode_head": head | {"losses": losses}}
+
+
+def _pipeline(settings: dict[str, Any]) -> list[str]:
+    steps = [
         'dict(type="RandomFlip", y=0.5)',
         'dict(type="RandomRotate", angle_range=[-3.1416, 3.1416])',
         'dict(type="RandomScale", scale_range=[0.9, 1.1])',
-        'dict(type="ShufflePoints")',
     ]
-    cutting = f"\nblock_size = {literal(block)}  # clouds are cut into columns this wide"
+    if not settings.get("terrain"):
+        return [*steps, 'dict(type="ShufflePoints")']
+    metre, scales = 1 / settings["unit"], list(settings["fields"].values())
+    return [
+        'dict(type="RandomThin", least=0.2)',
+        *steps,
+        f'dict(type="RandomTilt", slope=0.3, above={2 * metre:.3g})',
+        f'dict(type="RandomWaves", height={0.15 * metre:.3g}, '
+        f"lengths=[{4 * metre:.3g}, {40 * metre:.3g}])",
+        *(f'dict(type="BlurField", column={at})' for at, s in enumerate(scales, 3) if s == LOCAL),
+    ]
+
+
+def _text(data: Data, rows: list[str], sizes: list[float], model: str, tail: str) -> str:
+    shared = [name for name in _MEANINGS if name in data.settings]
+    lines = [f"{name} = {data.settings[name]!r}  # {_MEANINGS[name]}" for name in shared]
     newline = "\n"
     return f"""\
 {data.header()}
@@ -212,11 +308,11 @@ label_values = {{
 }}
 {classes_line("label_values", data.settings["label_values"])}
 {data.fields()}
-voxel_size = {literal(sizes)}{cutting if block else ""}
+{newline.join([f"voxel_size = {literal(sizes)}", *lines])}
 
 {model}
 
-{data.datasets(pipeline, ["label_values", "block_size"])}
+{data.datasets(_pipeline(data.settings), ["label_values", *shared])}
 metric = dict(type="SegmentationMetric", classes="${{classes}}")
 
 {tail}

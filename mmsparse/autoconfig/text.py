@@ -93,7 +93,8 @@ data_root = {literal(self.root)}"""
 
     def fields(self) -> str:
         return f"""\
-# Inputs beside x, y and z, each divided by its number, or by each "cloud"'s own top value.
+# Inputs beside x, y and z. Each is divided by its number, or by each "cloud"'s own top value, or
+# is compared with the "local" values.
 fields = {literal(self.settings["fields"])}"""
 
     def datasets(self, pipeline: Iterable[str], shared: Iterable[str]) -> str:

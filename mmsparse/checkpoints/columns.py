@@ -118,6 +118,8 @@ def _other_divisors(ours: Fields, theirs: Fields) -> list[str]:
 def _input_columns(model: nn.Module, names: list[str]) -> dict[str, list[str]]:
     """For each key whose last axis goes by input, the names along it for inputs called `names`."""
     parts: list[tuple[str, Any]] = list(model.named_modules())
+    if branch := getattr(model, "point_branch", None):  # it reads the points for the backbone
+        parts = [("point_branch", branch)]
     return {
         f"{prefix}.{key}".lstrip("."): columns
         for prefix, part in parts

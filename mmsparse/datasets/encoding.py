@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mmsparse.datasets.floors import floor_origin, origin_above_pits
+from mmsparse.datasets.terrain import measure
+from mmsparse.io import PointCloud
 from mmsparse.io.scans import KITTI_WIDTH
+from mmsparse.utils.columns import take_rows
 
-PER_CLOUD = "cloud"
+PER_CLOUD, LOCAL = "cloud", "local"
 MAX_COORDINATE = 1e5  # of a cloud that is not recentred; float32 keeps centimetres up to here
 NORMALS = [[f"{stem}{axis}" for axis in "xyz"] for stem in ("n", "normal", "normal_")]
 NORMALS += [[f"{stem}_{index}" for index in range(3)] for stem in ("normal", "normals")]
@@ -19,8 +22,9 @@ NORMALS += [[f"{stem}_{index}" for index in range(3)] for stem in ("normal", "no
 class Encoding:
     """
     Attributes:
-        fields: Those that follow x, y, z, each with what it is divided by: a number, or "cloud"
-            for the cloud's own 99th percentile.
+        fields: Those that follow x, y, z, each with what it is divided by: a number, "cloud"
+            for the cloud's own 99th percentile, or with `terrain` "local", which gives how high a
+            value is among those nearby, from 0 to 1.
         recentre: Measure from the middle of the cloud's floor. Blocks always are.
         block_size: Cut clouds into columns at most this wide.
         values: What files have for each class. By default its index.
@@ -29,6 +33,10 @@ class Encoding:
         room: Measure from the lowest corner, and end with x, y, z as shares of the cloud's extent.
         bin_width: How many values a point has in the training data's `.bin` scans.
         skip_pits: Leave pits and ditches out of the floor of a cloud or block.
+        block_overlap: A segmentor's blocks then lie on a grid that is fixed in the cloud's
+            coordinates. They reach this far past their sides, and their scores are blended.
+        unit: The metres in a unit of the model's lengths. A cloud that states its own is converted.
+        terrain: z is the height above the ground. It needs `unit` and `block_overlap`.
     """
 
     fields: Mapping[str, float | str] = field(default_factory=dict)
@@ -40,17 +48,55 @@ class Encoding:
     room: bool = False
     bin_width: int = KITTI_WIDTH
     skip_pits: bool = False
+    block_overlap: float | None = None
+    unit: float | None = None
+    terrain: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):
             raise ValueError(f"fields must be like dict(intensity=255), not {self.fields!r}")
         for name, scale in self.fields.items():
-            if scale != PER_CLOUD and not _is_positive(scale):
-                raise ValueError(f"fields.{name} must be positive or {PER_CLOUD!r}, not {scale!r}")
+            if scale not in (PER_CLOUD, LOCAL) and not _is_positive(scale):
+                raise ValueError(
+                    f"fields.{name} must be positive or {PER_CLOUD!r} or {LOCAL!r}, not {scale!r}"
+                )
+            if scale == LOCAL and not self.terrain:
+                raise ValueError(f"fields.{name} is {LOCAL!r}, which needs terrain=True")
             if name.lower() == str(self.label_field).lower():
                 raise ValueError(f"{name} holds the labels, so it cannot be one of fields too")
-        if self.block_size is not None and not _is_positive(self.block_size):
-            raise ValueError(f"block_size must be positive or None, not {self.block_size!r}")
+        for name in ("block_size", "block_overlap", "unit"):
+            if (value := getattr(self, name)) is not None and not _is_positive(value):
+                raise ValueError(f"{name} must be positive or None, not {value!r}")
+        if self.block_overlap and self.block_overlap > (self.block_size or 0):
+            raise ValueError("block_overlap needs a block_size that is at least as large")
+        if self.terrain and not (self.unit and self.block_overlap):
+            raise ValueError("terrain needs a unit, a block_size and a block_overlap")
+
+    def factors(self, cloud: PointCloud) -> np.ndarray:
+        """(3,) what brings a cloud's x, y and z to the model's unit."""
+        if self.unit is None or cloud.units is None:
+            return np.ones(3)
+        return np.array([cloud.units[0], *cloud.units]) / self.unit
+
+    def in_unit(self, cloud: PointCloud) -> PointCloud:
+        """`cloud` with its lengths in the model's unit."""
+        factors = self.factors(cloud)
+        return (
+            cloud if (factors == 1).all() else replace(cloud, xyz=cloud.xyz * factors, units=None)
+        )
+
+    def above_terrain(
+        self, xyz: np.ndarray, features: np.ndarray, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Those `rows` of (N, 3) points and (N, fields) features, with all that needs `terrain`."""
+        if not (self.terrain and self.unit):
+            return (xyz, features) if rows is None else (take_rows(xyz, rows), features[rows])
+        rows = np.arange(len(xyz)) if rows is None else rows
+        local = [at for at, scale in enumerate(self.fields.values()) if scale == LOCAL]
+        heights, ranks = measure(xyz * self.unit, features[:, local], rows)
+        xyz, features = take_rows(xyz, rows), features[rows]
+        xyz[:, 2], features[:, local] = heights / self.unit, ranks
+        return xyz, features
 
     def features(self, fields: Mapping[str, np.ndarray], count: int, name: str) -> np.ndarray:
         """(N, fields) float32. Values that are not finite become 0."""
@@ -62,17 +108,22 @@ class Encoding:
     def magnitudes(self, features: np.ndarray) -> dict[int, tuple[str, np.ndarray]]:
         """By column, the names and values of those `features` whose size tells their unit.
 
-        A normal's parts do not: on flat ground two of them are next to zero.
+        A normal's parts do not: on flat ground two of them are next to zero. A "local"
+        field has no unit, so it is given as 1 wherever it has a value.
         """
         normals = {name for triple in NORMALS for name in triple}
         return {
-            column: (name, features[:, column])
-            for column, name in enumerate(map(str.lower, self.fields))
-            if name not in normals
+            column: (name.lower(), np.sign(values) if scale == LOCAL else values)
+            for column, ((name, scale), values) in enumerate(
+                zip(self.fields.items(), features.T, strict=False)
+            )
+            if name.lower() not in normals
         }
 
     def floor(self, xyz: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """(3,) the place on the floor of (N, 3) points whose x and y are `centre`."""
+        if self.terrain:
+            return np.append(centre, 0)
         return (origin_above_pits if self.skip_pits else floor_origin)(xyz, centre)
 
     def origin(self, xyz: np.ndarray) -> np.ndarray:
@@ -128,6 +179,8 @@ def scaled(values: np.ndarray, scale: float | str) -> np.ndarray:
     """A field's (N,) values as the model gets them. Those that are not finite become 0."""
     values = values.astype(np.float32)
     values[~np.isfinite(values)] = 0
+    if scale == LOCAL:  # left to `Encoding.above_terrain`
+        return values
     if isinstance(scale, str):
         return (values / (typical_top(values) or 1)).clip(-2, 2)
     return values / scale

@@ -28,7 +28,9 @@ class Sheet(NamedTuple):
 
 
 def cell_keys(cells: np.ndarray) -> np.ndarray:
-    """(N, 2) whole numbers within `MAX_CELLS` -> (N,) int64, equal for equal cells."""
+    """(N, 2) whole numbers -> (N,) int64, equal for equal cells."""
+    if max(cells.max(initial=0), -cells.min(initial=0)) > 2 * MAX_CELLS:
+        raise ValueError(f"a point lies over {MAX_CELLS:.3g} cells from the origin; is it damaged?")
     x, y = cells.astype(np.int64).T
     return (x << 32) + y
 

@@ -6,7 +6,7 @@ wider than any window are known by their walls. Lengths are in metres, and a cel
 """
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import ndimage, sparse, special
 
 from mmsparse.datasets.rasters import (
     RIM,
@@ -24,15 +24,38 @@ ROUGHNESS, STEEPNESS = 0.15, 0.15  # a window of radius r may take ROUGHNESS + r
 WALL = 2.0  # a step this high between two cells
 WIDEST_ROOF = 200
 STOREYS = 4  # of roofs that rise from other roofs
+NEARBY = 48  # the radius in which a field's values are compared
 PIT = 1.5  # a point this far below all around it is noise
 
 
-def heights_above_ground(xyz: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """(rows,) the heights of those among (N, 3) points in metres."""
-    heights = np.empty(len(xyz))
+def measure(xyz: np.ndarray, fields: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Measures some of a cloud's points against their surroundings.
+
+    Args:
+        xyz: (N, 3), in metres.
+        fields: (N, C), such as intensity.
+        rows: (R,) the points to measure. Of the others, only `lowest_points` matter.
+
+    Returns:
+        (R,) heights above the ground, and (R, C) how high each value is among those nearby, from 0
+        to 1. A scanner's gain changes that little.
+    """
+    heights, ranks = np.empty(len(xyz)), np.empty(fields.shape, np.float32)
     for sheet in sheets(xyz, rows):
         heights[sheet.rows] = xyz[sheet.rows, 2] - sample(_ground(xyz, sheet), sheet.places)
-    return heights[rows]
+        for column, values in enumerate(fields.T):
+            ranks[sheet.rows, column] = _ranks(values, sheet)
+    return heights[rows], ranks[rows]
+
+
+def _ranks(values: np.ndarray, sheet: Sheet) -> np.ndarray:
+    filled = sheet.lowest >= 0
+    count = window_sum(filled, NEARBY).clip(1)
+    logs = np.arcsinh(values[sheet.lowest], dtype=np.float64) * filled
+    mean = window_sum(logs, NEARBY) / count
+    spread = np.sqrt((window_sum(logs**2, NEARBY) / count - mean**2).clip(0)) + 1e-3
+    above = np.arcsinh(values[sheet.rows]) - sample(mean, sheet.places)
+    return special.expit(above / sample(spread, sheet.places))
 
 
 def _ground(xyz: np.ndarray, sheet: Sheet) -> np.ndarray:

@@ -19,9 +19,10 @@ class Cloud:
         xyz: (N, 3), which may be more precise than the table's.
         kept: (M,) bool, which of the caller's M rows these are. None is all.
         rounding: The step between the values that float32 coordinates could have.
+        height_unit: The length of the model's unit in the caller's z.
     """
 
-    rounding = 0.0
+    rounding, height_unit = 0.0, 1.0
 
     def __init__(
         self,
@@ -51,6 +52,16 @@ def finite_rows(points: np.ndarray) -> np.ndarray | None:
     return None if finite.all() else finite
 
 
+def with_gaps(values: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
+    """The `values` of the `kept` rows in their places, with -1 or NaN in the others."""
+    if kept is None:
+        return values
+    gap = np.nan if values.dtype.kind == "f" else -1
+    spread = np.full((len(kept), *values.shape[1:]), gap, values.dtype)
+    spread[kept] = values
+    return spread
+
+
 def fixed_divisors(encoding: Encoding, width: int) -> list[float]:
     """For each of a model's `width` inputs, the divisor that `as_cloud` leaves to the device."""
     scales = [1 if isinstance(scale, str) else scale for scale in encoding.fields.values()]
@@ -64,7 +75,10 @@ def as_cloud(
 
     An array that needs none of that is not even read, and keeps the rows that are not finite.
     """
+    height_unit = divisors.get("xyz", 1)
     if isinstance(points, PointCloud):
+        if "xyz" not in divisors:
+            height_unit, points = 1 / encoding.factors(points)[2], encoding.in_unit(points)
         cloud = Cloud(name, _table(points, name, encoding, width), points.xyz)
     else:
         cloud = Cloud(name, _array(points, encoding, width))
@@ -80,12 +94,13 @@ def as_cloud(
     table[:, :3] = xyz
     for column, (key, scale) in enumerate(encoding.fields.items(), 3):
         table[:, column] /= divisors.get(key.lower(), 1)
-        if scale == PER_CLOUD:
+        if isinstance(scale, str):
             table[:, column] = scaled(table[:, column], scale)
     if encoding.room:
         inside = xyz - encoding.origin(xyz)
         table = np.concatenate([table, inside / inside.max(0, initial=1e-6)], 1, dtype=np.float32)
     encoded = Cloud(name, table, xyz, kept)
+    encoded.height_unit = height_unit
     if cloud.xyz.dtype.name == "float32" and len(xyz):
         unit = divisors.get("xyz", 1)
         typical = np.float32(np.median(np.abs(xyz[:: len(xyz) // 99 + 1]).max(1)) * unit)

@@ -14,7 +14,7 @@ from mmsparse.datasets.encoding import Encoding
 from mmsparse.datasets.tiling import Output, Piece, detect_in_tiles
 from mmsparse.graphs import GraphedCall
 from mmsparse.inference.heights import HeightCover
-from mmsparse.inference.inputs import Cloud, finite_rows
+from mmsparse.inference.inputs import Cloud, finite_rows, with_gaps
 from mmsparse.models import Batch, Model
 
 Sample = Mapping[str, Any]  # with an `id` and (P, C) float32 `points`
@@ -175,9 +175,7 @@ class Passes:
                 if dtype is torch.float32:
                     raise FloatingPointError(f"{batch.ids[0]}: {error}") from error
         if kept is not None and "boxes" not in output:
-            labels = np.full(len(kept), -1)
-            labels[kept] = output["labels"]
-            output["labels"] = labels
+            output = {key: with_gaps(rows, kept) for key, rows in output.items()}
         return output
 
 
@@ -227,10 +225,8 @@ def predict_sample(passes: Passes, sample: Sample, encoding: Encoding) -> Output
         except FloatingPointError as error:
             raise FloatingPointError(f"sample {error}") from error
     points = sample["points"]
-    cloud, origin = (
-        Cloud(f"sample {sample['id']}", points, np.asfortranarray(points[:, :3])),
-        np.zeros(3),
-    )
+    cloud = Cloud(f"sample {sample['id']}", points, np.asfortranarray(points[:, :3]))
+    origin = np.zeros(3)
     cover = HeightCover(model, cloud.xyz, lambda pieces: passes.over_pieces(cloud, pieces))
     if encoding.block_size:
         return next(cover([(slice(None), origin)]))

@@ -3,25 +3,27 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import tee
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
 
-from mmsparse.datasets import tiling
-from mmsparse.datasets.encoding import Encoding, scaled
+from mmsparse.datasets import rasters, tiling
+from mmsparse.datasets.blending import block_reach, label_blended
+from mmsparse.datasets.encoding import PER_CLOUD, Encoding, scaled
 from mmsparse.datasets.input_spread import WAY_OUT, InputSpread
 from mmsparse.datasets.tiling import Output, Pass
 from mmsparse.inference.heights import HeightCover
-from mmsparse.inference.inputs import Cloud, as_cloud, finite_rows, fixed_divisors
+from mmsparse.inference.inputs import Cloud, as_cloud, finite_rows, fixed_divisors, with_gaps
 from mmsparse.inference.passes import Passes, device_of, moved
 from mmsparse.inference.precision import DTypeName, choose_dtype
 from mmsparse.io import PointCloud, read_points
 from mmsparse.models import Model
 from mmsparse.utils.checks import check_sizes
+from mmsparse.utils.columns import take_rows
 from mmsparse.utils.files import StrPath
 
 Points = StrPath | PointCloud | np.ndarray | torch.Tensor
@@ -44,6 +46,9 @@ class Prediction:
         class_values: What the training data had for each class, and -1; None in detection.
         outside: The share of the points that a detector did not see, as they lie beside, above or
             below its range. No object is found there.
+        confidence: (N,) float32, the probability of each point's label, from a segmentor with a
+            point branch.
+        heights: (N,) above the ground, in the unit of the cloud's z, from a model with `terrain`.
     """
 
     classes: tuple[str, ...]
@@ -53,11 +58,20 @@ class Prediction:
     velocities: np.ndarray | None = None
     class_values: np.ndarray | None = None
     outside: float = 0.0
+    confidence: np.ndarray | None = None
+    heights: np.ndarray | None = None
 
     @cached_property
     def values(self) -> np.ndarray | None:
         """The point labels as the training data had them; None in detection."""
         return None if self.class_values is None else self.class_values.take(self.labels)
+
+
+class Reach(NamedTuple):
+    """A point's label depends on all points within `near`, and on the outline within `far`."""
+
+    near: float
+    far: float
 
 
 class Predictor:
@@ -100,6 +114,56 @@ class Predictor:
     def dtype(self) -> torch.dtype:
         """What the network computes in on a GPU."""
         return self._passes.dtype
+
+    @property
+    def reach(self) -> Reach | None:
+        """How far a label looks, in the model's unit. None if it depends on the whole cloud."""
+        encoding = self.encoding
+        if not encoding.block_overlap or PER_CLOUD in encoding.fields.values():
+            return None
+        near = block_reach(encoding)
+        return Reach(near, near + encoding.terrain * rasters.REACH / (encoding.unit or 1))
+
+    def in_model_units(
+        self, cloud: PointCloud, divide: Mapping[str, float] | None = None
+    ) -> PointCloud:
+        """Returns `cloud` as `predict` converts it: by `divide`, or by its coordinate system."""
+        divisors = self.divisors(divide)
+        xyz = cloud.xyz / divisors["xyz"] if "xyz" in divisors else self.encoding.in_unit(cloud).xyz
+        fields = {
+            key: values.astype(np.float32) / divisors[key] if key in divisors else values
+            for key, values in cloud.fields.items()
+        }
+        return replace(cloud, xyz=xyz, fields=fields, units=None)
+
+    def outline(self, cloud: PointCloud) -> np.ndarray:
+        """Returns the rows of a `cloud` in the model's units that matter beyond `reach.near`.
+
+        The outline of several parts' outlines is that of the whole.
+        """
+        if not (self.encoding.terrain and self.encoding.unit):
+            return np.zeros(0, np.int64)
+        return rasters.lowest_points(cloud.xyz * self.encoding.unit)
+
+    def check(self, cloud: PointCloud, name: str) -> None:
+        """Raises as `predict` would for a `cloud` in the model's units, which is called `name`."""
+        self._inspect(self._cloud({}, cloud, name), True)
+
+    def label_part(
+        self, cloud: PointCloud, wanted: np.ndarray, name: str, check: bool = True
+    ) -> Prediction:
+        """Returns the labels of some points, for a model with a `reach`.
+
+        Args:
+            cloud: Those points and their surroundings, in the model's units.
+            wanted: (N,) bool, which they are.
+            name, check: As in `predict`.
+        """
+        if self.reach is None:
+            raise ValueError("this model's labels depend on the whole cloud: call predict")
+        encoded = self._cloud({}, cloud, name)
+        self._inspect(encoded, check)
+        return self._result(encoded, self._label_blended(encoded, wanted), 0.0, 1)
 
     def read(self, path: StrPath, bin_width: int | None = None) -> PointCloud:
         """Returns the cloud in the file `path`.
@@ -215,13 +279,35 @@ class Predictor:
         for cloud in clouds:
             self._inspect(cloud, check)
             xyz, name, run = cloud.xyz, cloud.name, partial(self._passes.over_pieces, cloud)
-            if not len(xyz):
+            if self.encoding.block_overlap:
+                yield cloud, self._label_blended(cloud, np.ones(len(xyz), bool)), 0.0
+            elif not len(xyz):
                 yield cloud, next(run([(slice(None), np.zeros(3))])), 0.0
             elif self.task == "detection":
                 yield cloud, *self._detect_everywhere(xyz, run, name, check)
             else:
                 size: Any = self.encoding.block_size
                 yield cloud, tiling.label_in_blocks(xyz, size, self.encoding.floor, run, name), 0.0
+
+    def _label_blended(self, cloud: Cloud, wanted: np.ndarray) -> Output:
+        encoding, own = self.encoding, take_rows(cloud.xyz, wanted)
+        low = own.min(0, initial=np.inf) - block_reach(encoding)
+        high = own.max(0, initial=-np.inf) + block_reach(encoding)
+        rows = np.flatnonzero(
+            tiling.within_range(cloud.xyz, [*low[:2], -np.inf, *high[:2], np.inf])
+        )
+        model: Any = self.module
+        lattice = np.multiply(getattr(model, "voxel_size", [1, 1])[:2], getattr(model, "stride", 1))
+        try:
+            xyz, fields = encoding.above_terrain(cloud.xyz, cloud.table[:, 3:], rows)
+            near = Cloud(cloud.name, np.concatenate([xyz, fields], 1, dtype=np.float32), xyz)
+            run = partial(self._passes.over_pieces, near)
+            output = label_blended(xyz, wanted[rows], encoding, lattice, len(self.classes), run)
+        except ValueError as error:
+            raise ValueError(f"{cloud.name}: {error}") from error
+        if encoding.terrain:
+            output["heights"] = (xyz[wanted[rows], 2] * cloud.height_unit).astype(np.float32)
+        return output
 
     def _result(self, cloud: Cloud, output: Output, outside: float, unit: float) -> Prediction:
         labels = output["labels"].astype(np.int64, copy=False)
@@ -231,10 +317,19 @@ class Predictor:
             return Prediction(
                 self.classes, labels, boxes, output["scores"], velocities, None, outside
             )
-        if cloud.kept is not None:
-            found, labels = labels, np.full(len(cloud.kept), -1)
-            labels[cloud.kept] = found
-        return Prediction(self.classes, labels, class_values=self._values)
+        if "shares" in output:
+            output["confidence"] = np.where(labels < 0, np.nan, output["shares"].max(1))
+        confidence, heights = (
+            with_gaps(output[key], cloud.kept) if key in output else None
+            for key in ("confidence", "heights")
+        )
+        return Prediction(
+            self.classes,
+            with_gaps(labels, cloud.kept),
+            class_values=self._values,
+            confidence=confidence,
+            heights=heights,
+        )
 
     def _detect_everywhere(
         self, xyz: np.ndarray, run: Pass, name: str, check: bool

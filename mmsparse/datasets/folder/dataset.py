@@ -40,6 +40,8 @@ class FolderDataset(LidarDataset):
             name in boxes and its index in point labels. All else is ignored.
         label_field: The field with the point labels, or None if they have files of their own.
         fields, recentre, block_size, skip_pits: See `Encoding`.
+        block_overlap, unit, terrain: Likewise, for segmentation. Outside "train", a block comes
+            with the points within `block_overlap` of it in its file, which have the label -1.
         split_by: Where the folder states no validation set, hold out "files" or "blocks".
         val_share: How much to hold out.
         balance: In "train", repeat the blocks that have rare classes.
@@ -75,6 +77,9 @@ class FolderDataset(LidarDataset):
         bin_width: int | None = None,
         vectors: Sequence[Sequence[str]] = (),
         skip_pits: bool = False,
+        block_overlap: float | None = None,
+        unit: float | None = None,
+        terrain: bool = False,
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
@@ -83,8 +88,17 @@ class FolderDataset(LidarDataset):
         if block_size is None and (split_by == "blocks" or balance):
             raise ValueError(f"{'balance' if balance else 'split_by=blocks'} needs a block_size")
         self.split, self._share = split, check_fraction("val_share", val_share)
+        if task == DETECTION and (block_overlap or unit or terrain):
+            raise ValueError("block_overlap, unit and terrain are for segmentation")
         encoding = Encoding(
-            fields or {}, recentre, block_size, label_field=label_field, skip_pits=skip_pits
+            fields or {},
+            recentre,
+            block_size,
+            label_field=label_field,
+            skip_pits=skip_pits,
+            block_overlap=block_overlap,
+            unit=unit,
+            terrain=terrain,
         )
         self._reader = Reader(task, encoding, box_z, yaw_unit, check_width("bin_width", bin_width))
         self._values = LabelValues(classes, task, label_values)
@@ -130,6 +144,9 @@ class FolderDataset(LidarDataset):
             settings.get("label_field"),
             bin_width=settings.get("bin_width") or usual_width,
             skip_pits=settings.get("skip_pits", False),
+            block_overlap=settings.get("block_overlap"),
+            unit=settings.get("unit"),
+            terrain=settings.get("terrain", False),
         )
 
     def _use(self, pieces: list[tuple[PieceStore, int]]) -> None:
@@ -172,6 +189,10 @@ class FolderDataset(LidarDataset):
         labels = self._values.labels(piece.values)
         if self._reader.task == DETECTION:
             return sample | {"boxes": piece.boxes, "labels": labels, "velocities": piece.velocities}
+        if self.split != "train" and self._reader.encoding.block_overlap:
+            around = store.surroundings(number, piece)
+            sample["points"] = np.concatenate([piece.points, around])
+            labels = np.pad(labels, (0, len(around)), constant_values=-1)
         return sample | {"point_labels": labels}
 
     def check(self) -> None:

@@ -62,7 +62,8 @@ class Reader:
         return [frame.cloud, *members(frame.cloud), *labels, *settings]
 
     def cloud(self, frame: Frame) -> PointCloud:
-        return read_points(frame.cloud, self.bin_width)
+        """In the model's unit."""
+        return self.encoding.in_unit(read_points(frame.cloud, self.bin_width))
 
     def boxes(self, frame: Frame) -> Boxes:
         """In our convention."""
@@ -91,9 +92,12 @@ class Reader:
 
     def pieces(self, frame: Frame) -> tuple[list[Piece], str]:
         """The pieces, and a digest of the points' places, which knows the cloud by any name."""
-        cloud, name = self.cloud(frame), str(frame.cloud)
-        xyz, features = cloud.xyz, self.encoding.features(cloud.fields, len(cloud.xyz), name)
-        digest = hashlib.sha256(_moments(xyz) if len(xyz) else frame.name.encode()).hexdigest()[:16]
+        cloud, name = read_points(frame.cloud, self.bin_width), str(frame.cloud)
+        known_by = _moments(cloud.xyz) if len(cloud) else frame.name.encode()
+        digest = hashlib.sha256(known_by).hexdigest()[:16]
+        xyz, features = self.encoding.above_terrain(
+            self.encoding.in_unit(cloud).xyz, self.encoding.features(cloud.fields, len(cloud), name)
+        )
         detection = self.task == DETECTION
         found = self.boxes(frame) if detection else Boxes(np.zeros((0, 7)), [])
         values = np.array(found.names, str) if detection else self.point_values(frame, cloud)

@@ -19,7 +19,7 @@ from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import Piece, Reader
 from mmsparse.io.box_json import UnknownAngleUnit
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Census(NamedTuple):
@@ -27,6 +27,7 @@ class Census(NamedTuple):
     values: np.ndarray  # (V,) the labels that occur
     counts: np.ndarray  # (B, V) of points or boxes
     digest: np.ndarray  # () text that is the same for the same points
+    origins: np.ndarray  # (B, 3) of the pieces
 
 
 class PieceStore:
@@ -69,6 +70,21 @@ class PieceStore:
         if len(rebuilt.sizes) != len(census.sizes):
             raise ValueError(f"{self.frame.cloud} changed while it was in use; start again")
         return Piece(*(array.copy() for array in pieces[index]))
+
+    def surroundings(self, index: int, own: Piece) -> np.ndarray:
+        """(P, C) the points within `block_overlap` of the block `own`, from its origin."""
+        encoding, origins = self.reader.encoding, self.census().origins
+        assert encoding.block_size and encoding.block_overlap
+        low = own.points[:, :2].min(0) - encoding.block_overlap
+        high = own.points[:, :2].max(0) + encoding.block_overlap
+        reach = encoding.block_size + encoding.block_overlap
+        parts = [own.points[:0]]
+        for other in np.flatnonzero(np.abs(origins - own.origin)[:, :2].max(1) < reach).tolist():
+            if other != index:
+                points = self.piece(other).points
+                points[:, :3] += origins[other] - own.origin
+                parts.append(points[((points[:, :2] > low) & (points[:, :2] < high)).all(1)])
+        return np.concatenate(parts)
 
     def _stored_census(self) -> Census | None:
         state = fingerprint(self.files)
@@ -122,4 +138,5 @@ def _count(pieces: list[Piece], digest: str) -> Census:
     for row, (own, times) in zip(counts, found, strict=True):
         row[np.searchsorted(values, own)] = times
     sizes = np.array([len(piece.points) for piece in pieces], np.int64)
-    return Census(sizes, values, counts, np.array(digest))
+    origins = np.array([piece.origin for piece in pieces]).reshape(-1, 3)
+    return Census(sizes, values, counts, np.array(digest), origins)

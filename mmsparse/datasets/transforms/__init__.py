@@ -11,8 +11,10 @@ from mmsparse.datasets.transforms.scene import (
     RandomScale,
     ShufflePoints,
 )
+from mmsparse.datasets.transforms.surveys import BlurField, RandomThin, RandomTilt, RandomWaves
 
 __all__ = [
+    "BlurField",
     "DropColor",
     "FilterRange",
     "JitterObjects",
@@ -26,5 +28,8 @@ __all__ = [
     "RandomFlip",
     "RandomRotate",
     "RandomScale",
+    "RandomThin",
+    "RandomTilt",
+    "RandomWaves",
     "ShufflePoints",
 ]

@@ -1,6 +1,7 @@
 """Per-point classification with any sparse or point backbone."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mmsparse.models.base import Model, build_part, keeps
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.segmentors.blocks import Blocks
 from mmsparse.models.segmentors.padded_voxels import cloud_bounds, distinct_sites
+from mmsparse.models.segmentors.point_branch import PointBranch
 from mmsparse.models.voting import build_test_augmentation
 from mmsparse.nn import prefetch_maps
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
@@ -30,13 +32,16 @@ class SegmentorInputs(NamedTuple):
     voxels: SparseTensor
     point_voxel: Tensor  # (P,) each point's row in `voxels`
     sizes: list[int]  # points in each sample
-    labels: Tensor | None  # (V,) with -1 ignored; None outside training
+    labels: Tensor | None  # (V,), or (P,) with a point branch. -1 is ignored. Only in training
     geometry: Any = None  # from the backbone's `prepare`, if it has one
+    points: Tensor | None = None  # (P, C), for a point branch
 
 
 @MODELS.register_module()
 class VoxelSegmentor(Model):
     """A voxel takes the values and label of its first point; a point takes its voxel's class.
+
+    With a `point_branch`, a voxel pools all its points, and each point gets a class of its own.
 
     Voxels lie on a grid of (x, y, z) that starts at each cloud's lowest corner. The backbone
     is given `in_channels`, maps a SparseTensor to one on the same sites and has `out_channels`.
@@ -60,12 +65,17 @@ class VoxelSegmentor(Model):
         rounding: Whether a point's cell is the "nearest" multiple of `voxel_size`, or the "floor".
         test_augmentation: The `scales`, `angles` and `flips` of the copies of a cloud that vote in
             `mmsparse test`, and in `predict` on request.
+        point_branch: The config of a `PointBranch`. The backbone then reads that branch's
+            features, and the head a row for each point.
+        aligned: Start the grid at a multiple of the backbone's `stride`, so that a point's voxel
+            at every level does not depend on the other points.
 
     Attributes:
         voting: None, or while `predict` votes, the `Field` that says which values of a point turn.
     """
 
     cell: Tensor
+    point_branch: PointBranch | None
     ignores_spare_rows = True
     padding: Mapping[str, float] | None = MappingProxyType({"point_voxel": 0, "labels": -1})
 
@@ -82,6 +92,8 @@ class VoxelSegmentor(Model):
         decode_head: Mapping[str, Any] | None = None,
         rounding: str = "nearest",
         test_augmentation: Mapping[str, Any] | None = None,
+        point_branch: Mapping[str, Any] | None = None,
+        aligned: bool = False,
     ) -> None:
         super().__init__(classes, in_channels)
         self.voxel_size = check_sizes("voxel_size", voxel_size)
@@ -90,13 +102,24 @@ class VoxelSegmentor(Model):
         self.rounding = rounding
         cell = torch.tensor(self.voxel_size, dtype=_ROUNDING_TYPES[rounding])
         self.register_buffer("cell", cell, persistent=False)
-        self.backbone = build_part("backbone", backbone, in_channels=in_channels)
+        self.aligned, self.point_branch, width = aligned, None, in_channels
+        if point_branch is not None:
+            self.point_branch = build_part(
+                "point_branch", point_branch, in_channels=width, voxel_size=self.voxel_size
+            )
+            self.padding = {"point_voxel": -1, "labels": -1, "points": 0}
+            width = self.point_branch.channels
+        self.backbone = build_part("backbone", backbone, in_channels=width)
         if not hasattr(self.backbone, "out_channels"):
             raise ValueError("backbone needs an attribute out_channels, the width of its features")
+        if self.point_branch is not None:
+            if hasattr(self.backbone, "prepare"):
+                raise ValueError("point_branch needs a sparse convolutional backbone, as MinkUNet")
+            self.point_branch.follow(self.backbone.out_channels)
         self.decode_head = build_part(
             "decode_head",
             {"type": "LinearHead"} if decode_head is None else decode_head,
-            in_channels=self.backbone.out_channels,
+            in_channels=(self.point_branch or self.backbone).out_channels,
             classes=self.classes,
         )
         if not hasattr(self.decode_head, "loss"):
@@ -132,8 +155,8 @@ class VoxelSegmentor(Model):
         """Each sample's lowest cell and its extent in cells, both (B, 3)."""
         # Rounding keeps order, so the bounds found on the host give the grid without a sync.
         size = torch.tensor(self.voxel_size, dtype=_ROUNDING_TYPES[self.rounding])
-        low, high = self.cells(torch.from_numpy(batch.bounds), size).numpy().swapaxes(0, 1)
-        extents = high - low + 1
+        bounds = self.cells(torch.from_numpy(batch.bounds), size).unbind(1)
+        low, extents = (one.numpy() for one in self.grid(*bounds))
         for name, extent in zip(batch.ids, extents, strict=True):
             if not np.isfinite(extent).all():
                 raise ValueError(f"sample {name} has points that are not finite")
@@ -151,10 +174,21 @@ class VoxelSegmentor(Model):
         """Returns the cells of `xyz` (..., 3) as whole floats, for voxels of `size` (3,)."""
         return (xyz / size).floor_() if self.rounding == "floor" else (xyz / size).round_()
 
+    @property
+    def stride(self) -> int:
+        """How many voxels wide the backbone's coarsest cell is."""
+        return getattr(self.backbone, "stride", 1)
+
+    def grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the first cell and the extent of a grid that holds the cells `low` to `high`."""
+        if not self.aligned:
+            return low, (high - low + 1).clamp_min(self.stride)
+        low, high = (low / self.stride).floor(), (high / self.stride).floor()
+        return low * self.stride, (high - low + 1) * self.stride
+
     def _voxelize(self, batch: Batch) -> SegmentorInputs:
         low, extents = self._grids(batch)
-        least = getattr(self.backbone, "stride", 1)
-        shape = [max(int(extent), least) for extent in extents.max(0)]
+        shape = [int(extent) for extent in extents.max(0)]
 
         batch = batch.to(self.cell.device)
         points, sample = self._points(batch), batch["batch_index"]
@@ -162,7 +196,9 @@ class VoxelSegmentor(Model):
         cells = self.cells(points[:, :3], self.cell).sub_(corner).int()
         coords, first, inverse = ops.unique_coords(torch.cat([sample[:, None], cells], 1))
         sites = CoordSet(coords, shape, len(batch), check=False)
-        labels = batch["point_labels"].index_select(0, first) if self.training else None
+        labels = batch["point_labels"] if self.training else None
+        if labels is not None and self.point_branch is None:
+            labels = labels.index_select(0, first)
         features = points.index_select(0, first)
         if self.centred:
             middle = torch.from_numpy(batch.bounds[:, :, :2].mean(1)).to(points.device)
@@ -172,11 +208,28 @@ class VoxelSegmentor(Model):
             geometry = self.backbone.prepare(voxels)
         else:
             prefetch_maps(self.backbone, sites)
-        return SegmentorInputs(voxels, inverse, batch.sizes, labels, geometry)
+        own = None if self.point_branch is None else points
+        return SegmentorInputs(voxels, inverse, batch.sizes, labels, geometry, own)
 
     def forward(self, voxels: SparseTensor, geometry: Any = None) -> Tensor:
         """Returns logits (V, classes) of the `voxels` and `geometry` that `prepare` gave."""
+        if self.point_branch is not None:
+            raise ValueError("with a point_branch, each point has its own logits: call `logits`")
         return self.decode_head(self._features(voxels, geometry))
+
+    def logits(self, inputs: SegmentorInputs) -> Tensor:
+        """Returns the logits (P, classes) of the points of the prepared `inputs`."""
+        if self.point_branch is not None:
+            return self.decode_head(self._point_features(inputs))
+        return self(inputs.voxels, inputs.geometry).index_select(0, inputs.point_voxel)
+
+    def _point_features(self, inputs: SegmentorInputs) -> Tensor:
+        branch, points, voxels = self.point_branch, inputs.points, inputs.voxels
+        assert branch is not None and points is not None
+        segments = ops.Segments(inputs.point_voxel, voxels.features.shape[0])
+        own = branch.describe(points, self.cells(points[:, :3], self.cell))
+        pooled = SparseTensor(ops.segment_reduce(own, segments, "max"), voxels.sites)
+        return branch(own, self.backbone(pooled).features, segments)
 
     def _features(self, voxels: SparseTensor, geometry: Any) -> Tensor:
         if not hasattr(self.backbone, "prepare"):
@@ -188,19 +241,33 @@ class VoxelSegmentor(Model):
         """Returns the head's terms and the backbone's penalties, on prepared `inputs`."""
         if isinstance(inputs, Batch) or inputs.labels is None:
             raise ValueError("the inputs have no targets: call prepare in training mode")
-        terms = self.decode_head.loss(self._features(inputs.voxels, inputs.geometry), inputs.labels)
+        if self.point_branch is None:
+            features = self._features(inputs.voxels, inputs.geometry)
+        else:
+            features = self._point_features(inputs)
+        terms = self.decode_head.loss(features, inputs.labels)
         return terms | self.backbone.penalties() if hasattr(self.backbone, "penalties") else terms
 
     def predict(self, inputs: SegmentorInputs | Batch) -> list[dict[str, np.ndarray]]:
-        """Returns for each sample of the prepared `inputs` its points' `labels`, (P,) int64."""
+        """Returns for each sample of the prepared `inputs` its points' `labels`, (P,) int64.
+
+        With a point branch there are the classes' probabilities too: `shares`, (P, classes).
+        """
         if isinstance(inputs, Batch):
             clouds = inputs["points"].cpu().split(inputs.sizes)
             return [
-                {"labels": self._label_in_passes(name, cloud.numpy())}
+                self._label_in_passes(name, cloud.numpy())
                 for name, cloud in zip(inputs.ids, clouds, strict=True)
             ]
-        labels = _best_classes(self(inputs.voxels, inputs.geometry))
-        return _by_cloud(labels.index_select(0, inputs.point_voxel).cpu().numpy(), inputs.sizes)
+        found = self.label(inputs)
+        return _by_cloud({key: rows.cpu().numpy() for key, rows in found.items()}, inputs.sizes)
+
+    def label(self, inputs: SegmentorInputs) -> dict[str, Tensor]:
+        """Returns what `predict` does for all `inputs` as tensors. An overflow is the label -2."""
+        if self.point_branch is not None:
+            logits = self.logits(inputs).detach()
+            return {"labels": _best_classes(logits), "shares": logits.float().softmax(1)}
+        return {"labels": _best_classes(self(inputs.voxels, inputs.geometry))[inputs.point_voxel]}
 
     def predicts_padded(self) -> bool:
         """Returns true without blocks or voting, unless the backbone's `prepare` may sync."""
@@ -222,16 +289,14 @@ class VoxelSegmentor(Model):
             points, batch_index, batch_size: As for any `Model`.
 
         Returns:
-            `labels` (P,), with -1 in spare rows, and the grids' `extents` (B, 3).
+            `labels` (P,), with -1 in spare rows, any `shares`, and the grids' `extents` (B, 3).
         """
         xyz = points[:, :3]
         spare = (xyz - xyz).sum(1).isnan()
         sample = -spare.int() if batch_index is None else batch_index.masked_fill(spare, -1)
         low, high = cloud_bounds(xyz, sample, batch_size)
-        corner = self.cells(low, self.cell)
-        extents = self.cells(high, self.cell).sub_(corner).add_(1)
-        least = getattr(self.backbone, "stride", 1)
-        grids = extents.nan_to_num(MAX_EXTENT).clamp_(least, MAX_EXTENT).int()
+        corner, extents = self.grid(self.cells(low, self.cell), self.cells(high, self.cell))
+        grids = extents.nan_to_num(MAX_EXTENT).clamp_(self.stride, MAX_EXTENT).int()
 
         def of_sample(values: Tensor, samples: Tensor) -> Tensor:
             return values if batch_index is None else values.index_select(0, samples.clamp_min(0))
@@ -241,24 +306,24 @@ class VoxelSegmentor(Model):
         features = ops.gather_rows(points, first[:, None])[:, 0]  # torch is slow on short rows
         if self.centred:
             features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
-        labels = _best_classes(self(SparseTensor(features, sites)))
-        labels = labels[inverse].masked_fill_(spare, -1)
-        return {"labels": labels, "extents": extents}
+        inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)
+        found = self.label(inputs)
+        found["labels"].masked_fill_(spare, -1)
+        return found | {"extents": extents}
 
     def unpadded(
         self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int]
     ) -> list[dict[str, np.ndarray]]:
         """Returns the labels in `arrays` for each of the clouds of `sizes`, as `predict` does."""
         self._check_extent("a cloud", np.nan_to_num(arrays["extents"], nan=np.inf).max())
-        return _by_cloud(arrays["labels"], sizes)
+        return _by_cloud({key: rows for key, rows in arrays.items() if key != "extents"}, sizes)
 
     def point_logits(self, batch: Batch) -> Tensor:
         """Returns the logits (P, classes) of the points of `batch`, with no cutting into blocks."""
-        inputs = self._voxelize(batch)
-        return self(inputs.voxels, inputs.geometry).index_select(0, inputs.point_voxel)
+        return self.logits(self._voxelize(batch))
 
     @torch.no_grad()
-    def _label_in_passes(self, name: str, points: np.ndarray) -> np.ndarray:
+    def _label_in_passes(self, name: str, points: np.ndarray) -> dict[str, np.ndarray]:
         def logits_of(clouds: Sequence[np.ndarray]) -> Tensor:
             return self.point_logits(Batch.pack([{"id": name, "points": one} for one in clouds]))
 
@@ -270,9 +335,12 @@ class VoxelSegmentor(Model):
         if self.training or self._needs_one_pass():
             raise ValueError("predict takes what prepare gave, in the same mode")
         if self.blocks is not None:
-            return self.blocks.label(points, len(self.classes), scores_of)
-        (whole,) = _by_cloud(_best_classes(scores_of([points])).cpu().numpy(), [len(points)])
-        return whole["labels"]
+            return {"labels": self.blocks.label(points, len(self.classes), scores_of)}
+        votes = scores_of([points]).cpu()
+        found = {"labels": _best_classes(votes).numpy()}
+        if self.point_branch is not None:
+            found["shares"] = (votes / votes.sum(1, keepdim=True)).numpy()
+        return _by_cloud(found, [len(points)])[0]
 
 
 def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,)
@@ -281,8 +349,13 @@ def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,)
     return labels.masked_fill_((best - best).isnan(), _OVERFLOWED)
 
 
-def _by_cloud(labels: np.ndarray, sizes: Sequence[int]) -> list[dict[str, np.ndarray]]:
-    *parts, _ = np.split(labels, np.cumsum(sizes))
-    if any(part.min(initial=0) == _OVERFLOWED for part in parts):
-        raise FloatingPointError(NOT_FINITE)
-    return [{"labels": part.astype(np.int64)} for part in parts]
+def _by_cloud(found: Mapping[str, np.ndarray], sizes: Sequence[int]) -> list[dict[str, np.ndarray]]:
+    clouds = []
+    for start, end in pairwise(accumulate(sizes, initial=0)):
+        labels = found["labels"][start:end]
+        if labels.min(initial=0) == _OVERFLOWED:
+            raise FloatingPointError(NOT_FINITE)
+        clouds.append({"labels": labels.astype(np.int64)})
+        if "shares" in found:
+            clouds[-1]["shares"] = found["shares"][start:end].copy()  # a graph reuses its buffers
+    return clouds
