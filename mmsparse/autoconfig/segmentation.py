@@ -26,7 +26,6 @@ MEASURED_POINTS, MEASURED_CLOUDS = 100_000, 24  # of those that the voxel size i
 BLOCK_VOXELS = 40  # along a side
 WHOLE_POINTS = 300_000  # larger clouds are cut up
 AIRBORNE_VOXELS, AIRBORNE_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
-MOST_WEIGHT = 10.0
 TRAINED_POINTS = 20_000_000  # in all epochs together: a few minutes of a CPU
 
 _MODEL = """\
@@ -48,10 +47,7 @@ model = dict(
     ),
     decode_head=dict(
         type="LinearHead",
-        losses=[
-            dict(type="CrossEntropyLoss", class_weights="${class_weights}"),
-            dict(type="DiceLoss"),
-        ],
+        losses=[dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="DiceLoss")],
     ),
 )"""
 _MEANINGS = {
@@ -116,13 +112,12 @@ def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Propo
         report += (
             "\nNo file states its unit, so the config takes it for metres: if not, edit `unit`"
         )
-    weights = _class_weights(counts, label_values)
-    model = f"class_weights = {literal(weights)}  # rare classes count more\n{_MODEL}"
+    model = _MODEL
     if start:
         fields = data.settings["fields"]
         classes, width = list(label_values), 3 + len(fields)
         section = start.fitted(classes=classes, voxel_size=sizes, in_channels=width)
-        section = _weighted(section, weights) | ({"aligned": True} if block else {})
+        section = _weighted(section) | ({"aligned": True} if block else {})
         model, report = start.text(section), f"{report}\n\n{start.report(section, fields)}"
     text = _text(data, rows, sizes, model, recipe(epochs, batch_size, bool(start)))
     return Proposal(text, report, _preview(found, names), data.left_out)
@@ -150,7 +145,7 @@ def voxel_size(xyz: np.ndarray) -> float | None:
 
 
 def _is_airborne(found: Survey, voxel: float, unit: float | None) -> bool:
-    """Whether the clouds are wide, low pieces of a survey, as opposed to rooms or a sensor's scans."""
+    """Whether the clouds are wide pieces of a survey, and not rooms or a sensor's scans."""
     extents, (least, most) = found.extents() * (unit or 1), AIRBORNE_VOXELS
     widths = extents[:, :2].max(1)
     wide = (
@@ -251,26 +246,14 @@ def _preview(found: Survey, names: dict[Any, str]) -> dict:
     return {"cloud": cloud, "labels": labels, "class_names": [names[v] for v in present.tolist()]}
 
 
-def _class_weights(counts: Counter[Any], label_values: dict[str, Any]) -> dict[str, float]:
-    """The rarer a class, the more a point of it counts."""
-    totals = {
-        name: sum(counts[value] for value in (own if isinstance(own, list) else [own]))
-        for name, own in label_values.items()
-    }
-    most = max(totals.values())
-    return {
-        name: round(min((most / total) ** 0.5, MOST_WEIGHT), 1) for name, total in totals.items()
-    }
-
-
-def _weighted(section: dict[str, Any], weights: dict[str, float]) -> dict[str, Any]:
-    """A checkpoint's model, with `weights` in its cross-entropy."""
+def _weighted(section: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's model, with more weight for rare classes in its cross-entropy."""
     head = section.get("decode_head") or {"type": "LinearHead"}
     if head["type"] != "LinearHead":
         return section
     losses = head.get("losses") or {"type": "CrossEntropyLoss"}
     losses = [
-        loss | {"class_weights": weights} if loss["type"] == "CrossEntropyLoss" else loss
+        loss | {"favour_rare": 0.5} if loss["type"] == "CrossEntropyLoss" else loss
         for loss in (losses if isinstance(losses, list) else [losses])
     ]
     return section | {"decode_head": head | {"losses": losses}}

@@ -15,9 +15,9 @@ def stated_unit(frames: Sequence[Frame]) -> float | None:
     units: dict[str, float] = {}
 
     def note(frame: Frame) -> None:
-        if frame.cloud.suffix.lower() in (".las", ".laz"):
-            if stated := read_crs(read_layout(frame.cloud)).units:
-                units[frame.name] = stated[0]
+        is_las = frame.cloud.suffix.lower() in (".las", ".laz")
+        if is_las and (stated := read_crs(read_layout(frame.cloud)).units):
+            units[frame.name] = stated[0]
 
     check_files(frames, lambda frame: [lambda: note(frame)])
     if not units:

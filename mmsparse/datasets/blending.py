@@ -34,7 +34,7 @@ def label_blended(
         xyz: (N, 3).
         wanted: (N,) bool, the points to label.
         encoding: Has the blocks' sizes.
-        lattice: Blocks are measured from multiples of these x and y, so that all share their voxels.
+        lattice: Blocks are measured from multiples of these x and y, and so share their voxels.
         classes: How many there are.
         run: Gives `shares` of the classes, or else `labels`, which then count as certain.
 

@@ -37,7 +37,7 @@ def check(model: Any, run: Run) -> None:
     for count in CHECKED_POINTS:
         points = made_up_cloud(model, count)
         inputs = model.prepare(Batch.pack([{"points": points.cpu().numpy()}]))
-        outputs = model(inputs.voxels)
+        outputs = model(inputs.voxels) if isinstance(model, VoxelDetector) else model.logits(inputs)
         if not isinstance(outputs, Tensor):
             raise ValueError("only a model whose forward gives one tensor can be exported")
         if not outputs.isfinite().all():
@@ -48,7 +48,7 @@ def check(model: Any, run: Run) -> None:
         elif isinstance(model, VoxelDetector):
             fault = _box_fault(got, _decoder(model, inputs.voxels, points), outputs)
         else:
-            fault = _label_fault(got["labels"], outputs[inputs.point_voxel].cpu().numpy())
+            fault = _label_fault(got["labels"], outputs.cpu().numpy())
         if fault:
             raise ValueError(
                 f"the exported model differs from the checkpoint, so nothing was written: for "

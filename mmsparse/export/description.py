@@ -3,7 +3,8 @@
 from typing import Any
 
 from mmsparse import __version__
-from mmsparse.datasets.encoding import PER_CLOUD, Encoding
+from mmsparse.datasets.encoding import LOCAL, PER_CLOUD, Encoding
+from mmsparse.datasets.terrain import NEARBY
 from mmsparse.inference import Predictor
 
 KEY = "mmsparse.json"  # among a .pt2 file's extra files, or an ONNX model's metadata
@@ -38,16 +39,35 @@ def _origin(encoding: Encoding) -> str:
     return "corner" if encoding.room else "floor" if encoding.recentre else "sensor"
 
 
+def _scaling(name: str, divisor: float | str) -> str:
+    if divisor == PER_CLOUD:
+        return (
+            f"Divide {name} by the 99th percentile of its absolute values, and clip it to [-2, 2]."
+        )
+    if divisor == LOCAL:
+        return (
+            f"Replace {name} by sigmoid((asinh({name}) - m) / (s + 0.001)), where m and s are the "
+            f"mean and deviation of asinh({name}) over the lowest point of each square metre "
+            f"within {NEARBY} m in x and y."
+        )
+    return f"Divide {name} by {divisor}."
+
+
 def _steps(encoding: Encoding, task: str) -> list[str]:
     """In words, what `predict` does to a cloud that the file leaves to its caller."""
-    steps = [
-        f"Divide {name} by the 99th percentile of its absolute values, and clip it to [-2, 2]."
-        if divisor == PER_CLOUD
-        else f"Divide {name} by {divisor}."
-        for name, divisor in encoding.fields.items()
-        if divisor != 1
-    ]
-    if (origin := _origin(encoding)) == "block":
+    steps = [_scaling(name, divisor) for name, divisor in encoding.fields.items() if divisor != 1]
+    if encoding.unit:
+        steps += [f"Convert x, y and z to units of {encoding.unit} m."]
+    if encoding.terrain:
+        steps += ["Replace z by its height above the ground."]
+    if (origin := _origin(encoding)) == "block" and encoding.block_overlap:
+        steps += [
+            f"Cut the cloud into columns at least {encoding.block_size} wide, and give each in "
+            f"turn, with the points within {encoding.block_overlap} of it.",
+            "Subtract the middle of the column from x and y"
+            + ("." if encoding.terrain else ", and its 2nd percentile from z."),
+        ]
+    elif origin == "block":
         floor = "its 2nd percentile"
         if task == "segmentation":
             floor = "the lowest 2nd percentile among it and its eight neighbours"

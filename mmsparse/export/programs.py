@@ -20,6 +20,7 @@ from mmsparse.models import (
 )
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.conv_stack import ConvStack
+from mmsparse.models.segmentors.voxel_segmentor import SegmentorInputs
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
 from mmsparse.ops.runtime.assertion import asserted
 from mmsparse.sparse import CoordSet, SparseTensor
@@ -158,8 +159,7 @@ class Segmentation(Program):
         xyz = points[:, :3]
         some = torch.cat([xyz, torch.cat([xyz, xyz.new_zeros(1, 3)])[:1]])
         bounds = torch.stack([some.amin(0), some.amax(0)])
-        low, high = model.cells(bounds, model.cell).unbind()
-        extents = (high - low + 1).clamp_min(getattr(model.backbone, "stride", 1))
+        low, extents = model.grid(*model.cells(bounds, model.cell).unbind())
         extents = asserted(
             extents, extents <= MAX_EXTENT, f"the cloud spans over {MAX_EXTENT} voxels"
         )
@@ -170,6 +170,6 @@ class Segmentation(Program):
         if model.centred:
             features = torch.cat([features[:, :2] - bounds[:, :2].mean(0), features[:, 2:]], 1)
         sites = CoordSet(coords, extents.long().tolist(), 1, check=False)
-        best, found = model(SparseTensor(features, sites)).max(1)
-        found = asserted(found, best.isfinite(), NOT_FINITE)
-        return {"labels": labels.index_copy(0, rows, found.index_select(0, inverse))}
+        inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)
+        found = model.label(inputs)["labels"].long()
+        return {"labels": labels.index_copy(0, rows, asserted(found, found >= 0, NOT_FINITE))}

@@ -187,7 +187,8 @@ def test_clouds_named_as_splits_and_in_degrees(tmp_path, init, capsys):
     assert "val.txt: x and y look like longitude and latitude" in capsys.readouterr().err
     save_csv(tmp_path / "data/val.txt", xyz + 1, label=values)
     config, _ = init()
-    assert build_section("val_dataset", config["val_dataset"]).ids == ["val.txt"]
+    ids = build_section("val_dataset", config["val_dataset"]).ids
+    assert {name.partition(" block")[0] for name in ids} == {"val.txt"}
 
 
 def test_labels_in_an_unnamed_last_column_are_no_input(tmp_path, init):

@@ -75,7 +75,10 @@ def test_a_segmentor_loses_what_went_by_its_old_data(tmp_path, capsys):
     assert "Classes: ground (matched); tree (new" in capsys.readouterr().out
     model = written().model
     assert model["voxel_size"] == [0.3] * 3 and model["in_channels"] == 3
-    assert model["decode_head"]["losses"] == [{"type": "CrossEntropyLoss"}, {"type": "LovaszLoss"}]
+    assert model["decode_head"]["losses"] == [
+        {"type": "CrossEntropyLoss", "favour_rare": 0.5},
+        {"type": "LovaszLoss"},
+    ]
     assert model["backbone"] == segmentor().model["backbone"]
 
 

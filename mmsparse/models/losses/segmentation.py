@@ -11,6 +11,8 @@ from mmsparse.registry import MODELS
 from mmsparse.utils.checks import check_fraction
 from mmsparse.utils.classes import check_classes
 
+MOST_FAVOUR = 10
+
 
 class SegmentationLoss(nn.Module):
     """What the built-in losses of a segmentor share.
@@ -52,9 +54,6 @@ class SegmentationLoss(nn.Module):
         """The scalar before `loss_weight`, of logits (N, classes) that are 0 in ignored rows."""
         raise NotImplementedError
 
-    def _row_weights(self, labels: Tensor) -> Tensor:  # (N,), with 0 in ignored rows
-        return self.weights.index_select(0, labels.clamp_min(0)) * (labels >= 0)
-
     def _one_hot(self, labels: Tensor) -> Tensor:  # (classes, N) bool
         return labels == torch.arange(len(self.weights), device=labels.device)[:, None]
 
@@ -70,6 +69,8 @@ class CrossEntropyLoss(SegmentationLoss):
     Args:
         classes, class_weights, loss_weight, loss_name: As in `SegmentationLoss`.
         label_smoothing: The share of each target that is spread over all classes.
+        favour_rare: A class also weighs `(most / own) ** favour_rare`, up to 10, where `own` counts
+            its rows in the batch, and `most` those of the commonest class.
     """
 
     ignores_spare_rows = True
@@ -81,21 +82,27 @@ class CrossEntropyLoss(SegmentationLoss):
         label_smoothing: float = 0.0,
         loss_weight: float = 1.0,
         loss_name: str = "class",
+        favour_rare: float = 0.0,
     ) -> None:
         super().__init__(classes, class_weights, loss_weight, loss_name)
         self.label_smoothing = check_fraction("label_smoothing", label_smoothing)
+        self.favour_rare = check_fraction("favour_rare", favour_rare)
 
     def _unweighted(self, logits: Tensor, labels: Tensor) -> Tensor:
+        weights = self.weights
+        if self.favour_rare:
+            counts = self._one_hot(labels).sum(1).clamp_min(1)
+            weights = weights * (counts.max() / counts).pow(self.favour_rare).clamp_max(MOST_FAVOUR)
         # torch's own mean runs in one CUDA block, and is NaN where every label is ignored.
         each = F.cross_entropy(
             logits,
             labels,
-            self.weights.to(logits.dtype),
+            weights.to(logits.dtype),
             ignore_index=-1,
             reduction="none",
             label_smoothing=self.label_smoothing,
         )
-        return _ratio(each, self._row_weights(labels))
+        return _ratio(each, _row_weights(weights, labels))
 
 
 @MODELS.register_module()
@@ -123,7 +130,7 @@ class SoftmaxFocalLoss(SegmentationLoss):
     def _unweighted(self, logits: Tensor, labels: Tensor) -> Tensor:
         surprise = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none")
         missing = -torch.expm1(-surprise)
-        weights = self._row_weights(labels)
+        weights = _row_weights(self.weights, labels)
         # A power below 1 has no finite gradient at 0.
         return _ratio(missing.clamp_min(1e-12).pow(self.gamma) * surprise * weights, weights)
 
@@ -191,6 +198,10 @@ class DiceLoss(SegmentationLoss):
         # The clamp only changes absent classes, which do not count but must stay finite.
         overlap = (2 * both + self.smooth) / (shares.sum(1) + counts.clamp_min(1) + self.smooth)
         return self._mean_of_present(1 - overlap, counts)
+
+
+def _row_weights(weights: Tensor, labels: Tensor) -> Tensor:  # (N,), with 0 in ignored rows
+    return weights.index_select(0, labels.clamp_min(0)) * (labels >= 0)
 
 
 def _ratio(values: Tensor, weights: Tensor) -> Tensor:
