@@ -1,4 +1,6 @@
 import contextlib
+import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,6 +11,8 @@ import torch
 from project_files import SHARED
 
 from mmsparse.ops import force_kernels
+
+BROWSERS = ("chromium", "chromium-browser", "chromium-headless-shell", "google-chrome")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -111,3 +115,16 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if "gpu" in item.fixturenames or any(str(one).startswith("cuda") for one in parameters):
             item.add_marker("gpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. Without one the test skips, or fails if MMSPARSE_TEST_BROWSER is 1."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        programs = [*BROWSERS, playwright.chromium.executable_path]
+        if (program := next(filter(None, map(shutil.which, programs)), None)) is None:
+            give_up = pytest.fail if os.environ.get("MMSPARSE_TEST_BROWSER") == "1" else pytest.skip
+            give_up("no browser: install Chromium, or run `playwright install chromium`")
+        yield playwright.chromium.launch(executable_path=program)

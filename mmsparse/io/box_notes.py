@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from mmsparse.io.box_exports import cloud_folder
 from mmsparse.io.box_json import FORMAT, load_json
 from mmsparse.utils.checks import check_point_range
 
@@ -16,7 +17,7 @@ class BoxNotes(NamedTuple):
 
 def read_box_notes(path: Path) -> BoxNotes:
     """Files of other formats have none."""
-    top = load_json(path) if path.suffix.lower() == ".json" else None
+    top = load_json(path) if path.suffix.lower() == ".json" and not cloud_folder(path) else None
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         return BoxNotes()
     stamp, point_range = top.get("stamp"), top.get("point_range")

@@ -6,6 +6,7 @@ import zlib
 # Classes of one data set are well apart. Only names that mean the same share a colour.
 _NAMES = {
     "#5b6470": "unlabelled, unlabeled, unassigned, never classified, dontcare",
+    "#27405e": "not scored",
     # LAS, as survey software draws it
     "#a8adb5": "unclassified",
     "#a8703a": "ground",

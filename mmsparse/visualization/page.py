@@ -1,91 +1,148 @@
-"""A scene as one HTML file: viewer.html, with viewer.js and the data inside it."""
+"""Scenes as the frames of one HTML file, with the folder viewer/ and the data inside it."""
 
-import base64
 import json
+from collections.abc import Iterable
 from importlib import resources
 from string import Template
 from typing import Any
 
 import numpy as np
 
-from mmsparse.io.fields import COLOURS
+from mmsparse.io.fields import AXES
 from mmsparse.utils.files import StrPath, atomic_write
+from mmsparse.visualization.columns import pack
+from mmsparse.visualization.labellings import Legends
 from mmsparse.visualization.own_pictures import MARK
-from mmsparse.visualization.scene import Scene
+from mmsparse.visualization.scene import BoxGroup, Scene
 
-MAX_DRAWN_POINTS = 2_000_000
+MAX_DRAWN_POINTS = 2_000_000  # of a frame
+MAX_BYTES = 100_000_000
+# What a frame is taken to need: enough for some 12,000 points, unless the first has fewer.
+_LEAST_FRAME_BYTES, _FAIR_FRAME_BYTES = 10_000, 250_000
+_SCRIPTS = (
+    *("data", "colours", "camera", "canvases", "boxes", "section"),
+    *("readout", "drawing", "panel", "player", "controls"),
+)
 
 
-def save_scene(path: StrPath, scene: Scene) -> None:
-    files = resources.files(__package__)
-    # Without "<", no name can end the script element that holds the data.
-    data = json.dumps(_describe(scene), allow_nan=False).replace("<", "\\u003c")
-    script = files.joinpath("viewer.js").read_text("utf-8")
-    template = Template(files.joinpath("viewer.html").read_text("utf-8"))
+def save_frames(
+    path: StrPath,
+    scenes: Iterable[Scene],
+    count: int,
+    title: str,
+    note: str = "",
+    max_bytes: int = MAX_BYTES,
+) -> tuple[int, int]:
+    """Writes `count` scenes as they come, each with as many points as fit its share of the bytes.
+
+    Returns how many points are drawn, and how many the clouds have.
+    """
+    legends, script = Legends(), _script()
+    drawn = total = 0
+
+    def ending() -> bytes:
+        described = [
+            {"name": name, "classes": [kind._asdict() for kind in classes]}
+            for name, classes in legends.classes().items()
+        ]
+        return _element('id="page"', {"title": title, "note": note, "legends": described}) + script
+
     with atomic_write(path) as file:
-        file.write(template.substitute(data=data, script=script, mark=MARK).encode())
+        file.write(_beginning())
+        for done, scene in enumerate(scenes):
+            legends.add(scene.labellings)
+            frame = _Frame(scene)
+            room = (max_bytes - file.tell() - len(ending())) // max(count - done, 1)
+            if (points := frame.points_within(room)) < min(len(scene.xyz), 1):
+                raise ValueError(
+                    f"{path}: {max_bytes / 1e6:g} MB leave no room for the points of "
+                    f"{scene.title or 'the cloud'}; raise --max-size, or draw fewer frames or boxes"
+                )
+            file.write(frame.element(points))
+            drawn, total = drawn + points, total + scene.total
+        file.write(ending())
+    return drawn, total
 
 
-def _describe(scene: Scene) -> dict[str, Any]:
-    """Positions are measured from the scene's middle, or float32 would blur projected ones."""
-    marks = [group.boxes[:, :3] for group in scene.groups]
-    if len(scene.xyz):
-        marks.append(np.percentile(scene.xyz[:100_000], [1, 99], axis=0))
-    corners = np.concatenate(marks or [np.zeros((1, 3))])
-    low, high = corners.min(0), corners.max(0)
-    origin = (low + high) / 2
-    sizes = [group.boxes[:, 3:6].max() for group in scene.groups]
-    groups = [
-        {
-            "name": group.name,
-            "colour": group.colour,
-            "boxes": (group.boxes - np.pad(origin, (0, 4))).tolist(),
-            "scores": None if group.scores is None else group.scores.round(3).tolist(),
+def frames_that_fit(first: Scene, max_bytes: int) -> int:
+    """How many frames like `first` a page can hold, with enough points in each to make them out."""
+    whole = len(_Frame(first).element(len(first.xyz)))
+    room = max_bytes - len(_beginning()) - len(_script())
+    return max(room // min(max(whole, _LEAST_FRAME_BYTES), _FAIR_FRAME_BYTES), 1)
+
+
+class _Frame:
+    """A scene's points are in random order, so any first few of them are a sample."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._xyz = [pack(axis, scene.xyz[:, index]) for index, axis in enumerate(AXES)]
+        self._fields = [pack(name, values) for name, values in scene.fields.items()]
+        self._labels = [pack(one.name, one.labels) for one in scene.labellings]
+
+    def points_within(self, room: int) -> int:
+        """How many points an element of `room` bytes holds. Below 0 if it cannot hold the rest."""
+        columns = [*self._xyz, *self._fields, *self._labels]
+        spare = room - len(self.element(0)) - 4 * len(columns) - 8  # base64's padding, the count
+        size = max(sum(column.size for column in columns), 1)
+        return min(3 * spare // (4 * size), len(self._scene.xyz))
+
+    def element(self, count: int) -> bytes:
+        scene = self._scene
+        labellings = [
+            {
+                "name": one.name,
+                "classes": [{"name": kind.name, "points": kind.points} for kind in one.classes],
+                "labels": labels.describe(count),
+            }
+            for one, labels in zip(scene.labellings, self._labels, strict=True)
+        ]
+        frame = {
+            "title": scene.title,
+            "index": scene.index,
+            "stamp": None if scene.stamp is None else str(scene.stamp),
+            "range": scene.point_range,
+            "count": count,
+            "total": scene.total,
+            "xyz": [column.describe(count) for column in self._xyz],
+            "fields": [column.describe(count) for column in self._fields],
+            "labellings": labellings,
+            "groups": list(map(_describe_group, scene.groups)),
         }
-        for group in scene.groups
-    ]
+        return _element('class="frame"', frame)
+
+
+def _describe_group(group: BoxGroup) -> dict[str, Any]:
+    velocities = None
+    if group.velocities is not None:
+        known = np.isfinite(group.velocities).all(1)
+        rows = zip(group.velocities.round(3).tolist(), known, strict=True)
+        velocities = [row if is_known else None for row, is_known in rows]
     return {
-        "title": scene.title,
-        "total": scene.total,
-        "origin": origin.tolist(),
-        "radius": float(max([np.linalg.norm(high - low) / 2, *sizes])) or 1.0,
-        "xyz": _pack(scene.xyz - origin, "<f4"),
-        "labels": None if scene.labels is None else _pack(scene.labels, "<u2"),
-        "classes": [kind._asdict() for kind in scene.classes],
-        "rgb": _rgb(scene.fields),
-        "scales": _scales({"height": scene.xyz[:, 2], "intensity": scene.fields.get("intensity")}),
-        "groups": groups,
+        "name": group.name,
+        "colour": group.colour,
+        "boxes": group.boxes.round(4).tolist(),
+        "scores": None if group.scores is None else group.scores.round(3).tolist(),
+        "ids": None if group.ids is None else group.ids.tolist(),
+        "velocities": velocities,
     }
 
 
-def _pack(values: np.ndarray, dtype: str) -> str:
-    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+def _element(attribute: str, data: dict[str, Any]) -> bytes:
+    # Without "<", no name can end the element.
+    text = json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script {attribute} type="application/json">{text}</script>\n'.encode()
 
 
-def _numbers(values: np.ndarray | None) -> np.ndarray | None:
-    """A field as finite floats, unless it is absent, text or the same everywhere."""
-    if values is None or values.dtype.kind not in "iuf" or not len(values):
-        return None
-    with np.errstate(invalid="ignore", over="ignore"):
-        values = np.nan_to_num(values.astype(np.float64)).clip(-1e30, 1e30)
-    return values if values.min() < values.max() else None
+def _viewer_file(name: str) -> str:
+    return (resources.files(__package__) / "viewer" / name).read_text("utf-8")
 
 
-def _scales(fields: dict[str, np.ndarray | None]) -> dict[str, Any]:
-    scales = {}
-    for name, field in fields.items():
-        if (values := _numbers(field)) is not None:
-            low, high = np.percentile(values, [2, 98])
-            low, high = (low, high) if low < high else (values.min(), values.max())
-            levels = ((values.clip(low, high) - low) / (high - low) * 255).round()
-            scales[name] = {"low": low, "high": high, "levels": _pack(levels, "u1")}
-    return scales
+def _beginning() -> bytes:
+    template = Template(_viewer_file("page.html"))
+    return template.substitute(style=_viewer_file("page.css"), mark=MARK).encode()
 
 
-def _rgb(fields: dict[str, np.ndarray]) -> str | None:
-    if not all(colour in fields for colour in COLOURS):
-        return None
-    if (rgb := _numbers(np.column_stack([fields[colour] for colour in COLOURS]))) is None:
-        return None
-    full = next((top for top in (1, 255, 65535) if rgb.max() <= top), rgb.max())
-    return _pack((rgb.clip(0) * (255 / full)).round(), "u1")
+def _script() -> bytes:
+    code = "\n".join(_viewer_file(f"{name}.js") for name in _SCRIPTS)
+    return f"<script>{code}</script>\n</body>\n</html>\n".encode()

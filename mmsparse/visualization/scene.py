@@ -1,25 +1,19 @@
 """What there is to draw, whether in a picture or in a page."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmsparse.io import Boxes, PointCloud
-from mmsparse.io.whole_numbers import is_whole
+from mmsparse.utils.checks import check_point_range
 from mmsparse.visualization.colours import class_colour
+from mmsparse.visualization.labellings import Labelling, make_labellings, printable, spellings_of
 
-MAX_CLASSES = 4096
 DRAWN_BOX = "#ffffff"
 
 ClassNames = Sequence[str] | Mapping[int, str]
-
-
-class PointClass(NamedTuple):
-    name: str
-    colour: str
-    points: int  # in the whole cloud
 
 
 class BoxGroup(NamedTuple):
@@ -27,6 +21,8 @@ class BoxGroup(NamedTuple):
     colour: str
     boxes: np.ndarray  # (G, 7)
     scores: np.ndarray | None
+    ids: np.ndarray | None
+    velocities: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,11 @@ class Scene:
     total: int  # the cloud's points, of which these may be a sample
     xyz: np.ndarray  # (N, 3) float64, in random order
     fields: dict[str, np.ndarray]
-    labels: np.ndarray | None  # (N,) indices into `classes`
-    classes: list[PointClass]
+    labellings: list[Labelling]
     groups: list[BoxGroup]
+    point_range: tuple[float, ...] | None
+    stamp: int | None = None  # nanoseconds
+    index: int = 0  # among the frames of its folder or recording
 
 
 def make_scene(
@@ -46,77 +44,44 @@ def make_scene(
     labels: Any,
     class_names: ClassNames | None,
     title: str,
+    *,
+    truth: Any,
+    point_range: Sequence[float] | None,
     max_points: int,
 ) -> Scene:
+    """`draw_cloud` describes the arguments."""
     # Not every n-th point: that would pick the same few beams of a spinning LiDAR.
     rows = np.random.default_rng(0).choice(len(cloud), min(len(cloud), max_points), replace=False)
     names = class_names if isinstance(class_names, Mapping) else dict(enumerate(class_names or ()))
-    indices = None
-    classes: list[PointClass] = []
-    if labels is not None:
-        labels = np.asarray(labels)
-        if labels.shape != (len(cloud),):
-            raise ValueError(f"labels are {labels.shape} for {len(cloud):,} points")
-        if len(rows):
-            indices, classes = _point_classes(labels, names, rows)
-    fields = {name: values[rows] for name, values in cloud.fields.items()}
-    groups = _box_groups(box_sets, list(names.values()))
-    return Scene(_printable(title), len(cloud), cloud.xyz[rows], fields, indices, classes, groups)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _point_classes(
-    labels: np.ndarray, names: Mapping[int, str], rows: np.ndarray
-) -> tuple[np.ndarray, list[PointClass]]:
-    """The class of each of `rows`, and the classes. Ids of one name are one class."""
-    values, counts = np.unique(labels, return_counts=True)
-    if len(values) > MAX_CLASSES:
-        raise ValueError(f"{len(values):,} different labels; the limit is {MAX_CLASSES:,}")
-    if values.dtype.kind in "US":
-        words = values.astype(str).tolist()
-    elif values.dtype.kind in "biuf" and is_whole(values).all():
-        ids = values.astype(np.int64).tolist()
-        words = [str(names.get(i, f"class {i}" if i >= 0 else "unlabelled")) for i in ids]
-    else:
-        raise ValueError("labels must be whole numbers or names")
-    spellings = _spellings(names.values(), words)
-    words = [spellings[word.casefold()] for word in words]
-    places = {word: place for place, word in enumerate(dict.fromkeys(words))}
-    merged = np.array([places[word] for word in words], np.int64)
-    totals = np.bincount(merged, counts, len(places)).astype(np.int64).tolist()
-    classes = [
-        PointClass(_printable(word), class_colour(word), total)
-        for word, total in zip(places, totals, strict=True)
-    ]
-    return merged[np.searchsorted(values, labels[rows])], classes
-
-
-def _spellings(stated: Iterable[str], found: Iterable[str]) -> dict[str, str]:
-    """One spelling of each name, whatever its letter case. Those that were stated come first."""
-    spellings: dict[str, str] = {}
-    for name in (*map(str, stated), *sorted(set(found))):
-        spellings.setdefault(name.casefold(), name)
-    return spellings
+    labellings = make_labellings(labels, truth, names, len(cloud))
+    return Scene(
+        printable(title),
+        len(cloud),
+        cloud.xyz[rows],
+        {name: values[rows] for name, values in cloud.fields.items()},
+        [one._replace(labels=one.labels[rows]) for one in labellings if len(rows)],
+        _box_groups(box_sets, list(names.values())),
+        None if point_range is None else check_point_range(point_range),
+    )
 
 
 def _box_groups(box_sets: Sequence[Boxes], class_names: Sequence[str]) -> list[BoxGroup]:
     """A group for each class. Beside detections, boxes without scores are one white group."""
     if not all(np.isfinite(boxes.boxes).all() for boxes in box_sets):
         raise ValueError("boxes must be finite")
-    spellings = _spellings(class_names, [name for boxes in box_sets for name in boxes.names])
+    spellings = spellings_of(class_names, [name for boxes in box_sets for name in boxes.names])
     has_detections = any(boxes.scores is not None for boxes in box_sets)
     groups = []
     for boxes in filter(len, box_sets):
         if has_detections and boxes.scores is None:
-            groups.append(BoxGroup("true box", DRAWN_BOX, boxes.boxes, None))
+            groups.append(BoxGroup("true box", DRAWN_BOX, boxes.boxes, None, None, None))
             continue
         kinds = np.array([name.casefold() for name in boxes.names])
         for kind, name in spellings.items():
-            if len(rows := np.flatnonzero(kinds == kind)):
-                scores = None if boxes.scores is None else np.nan_to_num(boxes.scores[rows])
+            if len(own := boxes[kinds == kind]):
+                scores = None if own.scores is None else np.nan_to_num(own.scores)
                 colour = class_colour(name)
-                groups.append(BoxGroup(_printable(name), colour, boxes.boxes[rows], scores))
+                groups.append(
+                    BoxGroup(printable(name), colour, own.boxes, scores, own.ids, own.velocities)
+                )
     return groups

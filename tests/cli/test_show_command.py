@@ -45,10 +45,9 @@ def test_boxes_are_found_where_training_finds_them(tmp_path, cloud, boxes):
     (frame,) = find_layout(tmp_path / "data").frames
     assert frame.boxes == [tmp_path / "data" / boxes]
     write(frame.boxes[0].with_name("a1.txt"), LINE * 2)
-    scene = shown(tmp_path, cloud)
-    (group,) = scene["groups"]
+    (group,) = shown(tmp_path, cloud)["groups"]
     assert group["name"] == "Car" and len(group["boxes"]) == 1
-    np.testing.assert_allclose(np.add(group["boxes"][0][:3], scene["origin"]), BOX[:3], rtol=1e-12)
+    assert group["boxes"] == [BOX]
     assert shown(tmp_path, cloud, "--alone")["groups"] == []
 
 

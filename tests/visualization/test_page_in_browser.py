@@ -1,51 +1,27 @@
-import shutil
-
 import numpy as np
 import pytest
+from browser_tabs import drag, opened, picture, read_out
 
 from mmsparse.io import Boxes, PointCloud
 from mmsparse.visualization import draw_cloud
 
 MARKUP = '</script><img src="missing.png" onerror="document.title=1"><!-- $data & "'
-BROWSERS = ("chromium", "chromium-browser", "chromium-headless-shell", "google-chrome")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    with api.sync_playwright() as playwright:
-        installed = filter(
-            None, map(shutil.which, [*BROWSERS, playwright.chromium.executable_path])
-        )
-        if (program := next(installed, None)) is None:
-            pytest.skip("no browser: install Chromium, or run `playwright install chromium`")
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="module")
 def tab(browser, tmp_path_factory):
-    """Projected points in two classes, west and east, with a box. Ends by checking its silence."""
+    """Projected points in two classes, west and east, with a box."""
     random = np.random.default_rng(0)
     xyz = random.uniform(-1, 1, (3000, 3)) * [20, 20, 2] + [500_000, 5_400_000, 300]
     fields = {name: random.random(3000) for name in ("intensity", "red", "green", "blue")}
+    fields[MARKUP] = np.full(3000, MARKUP)
     boxes = Boxes([[500_000, 5_400_000, 300, 12, 6, 4, 0.5]], [MARKUP], [0.5])
     path = tmp_path_factory.mktemp("page") / "view.html"
     cloud = PointCloud(xyz, fields, np.ones(3000, bool))
     draw_cloud(path, cloud, boxes, xyz[:, 0] > 500_000, ["west", MARKUP], title=MARKUP)
 
-    tab = browser.new_context(viewport={"width": 700, "height": 480}, offline=True).new_page()
-    complaints, requests = [], []
-    tab.on("console", lambda message: complaints.append(message.text))
-    tab.on("pageerror", lambda error: complaints.append(str(error)))
-    tab.on("request", lambda request: requests.append(request.url))
-    tab.goto(path.as_uri())
-    yield tab
-    assert complaints == [] and requests == [path.as_uri()]
-
-
-def picture(tab, canvas="points"):
-    tab.wait_for_selector("body[data-drawn]", state="attached")
-    return tab.evaluate("(id) => document.getElementById(id).toDataURL()", canvas)
+    with opened(browser, path) as tab:
+        yield tab
 
 
 def middle_of_points(tab):
@@ -61,18 +37,11 @@ def middle_of_points(tab):
     }""")
 
 
-def drag(tab, button):
-    tab.mouse.move(450, 240)
-    tab.mouse.down(button=button)
-    tab.mouse.move(490, 270, steps=2)
-    tab.mouse.up(button=button)
-
-
 def test_orbit_zoom_and_centre_change_the_picture_and_reset_restores_it(tab):
     tab.click("#reset")
     first = picture(tab), picture(tab, "overlay")
     for move in [
-        lambda: drag(tab, "left"),
+        lambda: drag(tab, (450, 240), (490, 270)),
         lambda: (tab.mouse.move(450, 240), tab.mouse.wheel(0, -200), tab.wait_for_timeout(200)),
         lambda: tab.mouse.dblclick(400, 240),
         lambda: tab.press("#overlay", "ArrowLeft"),
@@ -86,7 +55,7 @@ def test_orbit_zoom_and_centre_change_the_picture_and_reset_restores_it(tab):
 def test_the_cloud_follows_a_pan(tab):
     tab.click("#top")
     before = middle_of_points(tab)
-    drag(tab, "right")
+    drag(tab, (450, 240), (490, 270), "right")
     np.testing.assert_allclose(np.subtract(middle_of_points(tab), before), [40, 30], atol=6)
 
 
@@ -107,4 +76,7 @@ def test_colour_modes_legend_and_scores(tab):
 def test_names_stay_text(tab):
     assert tab.title() == tab.text_content("#title") == MARKUP
     assert tab.locator(".name").all_text_contents() == ["west", MARKUP, MARKUP]
+    tab.click("#top")
+    values = read_out(tab, 420, 240)
+    assert values[MARKUP] == values["class"] == MARKUP
     assert tab.locator("img").count() == 0
