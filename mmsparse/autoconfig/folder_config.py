@@ -7,7 +7,7 @@ from pathlib import Path
 from mmsparse import visualization
 from mmsparse.autoconfig import detection, kitti, segmentation
 from mmsparse.autoconfig.start import Start, read_start
-from mmsparse.autoconfig.survey import choose_reader
+from mmsparse.autoconfig.survey import choose_reader, warn_of
 from mmsparse.autoconfig.text import Proposal
 from mmsparse.datasets.folder.layout import find_layout, report_left_out
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION
@@ -79,6 +79,9 @@ def _propose(
             f"{reader.task}: start from a checkpoint of that task, or choose others with --task"
         )
     if reader.task == DETECTION:
+        shared = {path for frame in layout.frames for path in frame.boxes if path.suffix == ".xml"}
+        problem = 'this format cannot tell unedited pre-labels, as "Sly Point Cloud Format" can'
+        warn_of(sorted(str(path.relative_to(root)) for path in shared), problem)
         reader = replace(reader, box_z=box_z or "bottom", yaw_unit=yaw_unit)
         return detection.propose(layout, reader, z_is_stated=box_z is not None, start=start)
     if box_z or yaw_unit:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmsparse.cli.options import add_poses, add_topic, command_parser
+from mmsparse.cli.options import LABELLING_TOOLS, add_poses, add_topic, command_parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -15,7 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--every", type=int, default=10, metavar="N", help="(default: 10)")
     add(
         "--format",
-        choices=["labelcloud", "sustech", "supervisely", "cvat"],
+        choices=LABELLING_TOOLS,
         default="labelcloud",
         help="the labelling tool (default: labelcloud)",
     )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+LABELLING_TOOLS = ("labelcloud", "sustech", "supervisely", "cvat")
+
 
 def command_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(

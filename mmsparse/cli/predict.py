@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING
 
 from mmsparse import __version__
 from mmsparse.cli.errors import describe
-from mmsparse.cli.options import add_bin_width, add_dtype, add_poses, add_topic, command_parser
+from mmsparse.cli.options import (
+    LABELLING_TOOLS,
+    add_bin_width,
+    add_dtype,
+    add_poses,
+    add_topic,
+    command_parser,
+)
 
 if TYPE_CHECKING:
     from mmsparse.inference import Predictor
@@ -28,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     add("checkpoint", type=Path, help="a .pth file")
     add("files", nargs="+", type=Path, help="clouds, folders of them, or recordings")
     add("--out", "-o", type=Path, default=Path("predictions"), help="(default: predictions/)")
-    add("--format", choices=["json", "kitti", "mcap"], help="of boxes (default: json)")
+    formats = ["json", "kitti", "mcap", *LABELLING_TOOLS]
+    add("--format", choices=formats, help="of boxes, or a labelling tool's (default: json)")
     add("--min-score", type=float, metavar="S", help="of the boxes that are kept (default: 0.3)")
     add("--track", action="store_true", help="give each box an id and a velocity")
     add_topic(parser)
@@ -74,7 +82,8 @@ def main(argv: Sequence[str]) -> int:
     ranks.join(args.device)
     rank, processes = get_dist_info()
     with ranks.together():
-        writer = _writer(args, find_clouds(args.files, args.list))
+        found = find_clouds(args.files, args.list)
+        writer = _writer(args, list(found))
         if writer.in_order and processes > 1:
             raise ValueError("--track and this --format take every cloud in order, in one process")
     clouds = writer.sources.inputs
@@ -86,12 +95,16 @@ def main(argv: Sequence[str]) -> int:
         print(f"{args.out}: {done} of {len(clouds)} clouds are done already (--redo repeats them)")
     share = ranks.gather(share_out(left, processes))[0][rank]
     # torchrun ends every process as soon as one fails, so each waits for the others.
-    with ranks.together():
-        for outcome in writer.predict(share, dict(args.divide), check=not args.no_check):
-            if isinstance(outcome, str):
-                print(outcome, flush=True)
-            else:
-                print(f"error: {describe(outcome)}", file=sys.stderr)
+    try:
+        with ranks.together():
+            for outcome in writer.predict(share, dict(args.divide), check=not args.no_check):
+                if isinstance(outcome, str):
+                    print(outcome, flush=True)
+                else:
+                    print(f"error: {describe(outcome)}", file=sys.stderr)
+    finally:  # also where some clouds failed
+        for line in writer.rank(found) if rank == 0 else ():
+            print(line)
     return 0
 
 
@@ -107,7 +120,7 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     model = load_model(args.checkpoint, config, args.device, args.dtype, args.vote)
     read = partial(model.read, bin_width=args.bin_width)
     sources = Sources(paths, args.topic, read, _motion(args, model))
-    outputs = Outputs(args.out.expanduser(), sources)
+    outputs = Outputs(args.out.expanduser(), sources, flat=args.format in LABELLING_TOOLS)
     results = _results(args, model, sources, outputs)
     options = {name: value for name, value in vars(args).items() if name not in _NEUTRAL}
     weights = file_digest(args.checkpoint.expanduser())
@@ -130,14 +143,21 @@ def _results(
 ) -> "Results":
     from mmsparse.inference.box_results import BoxFinder, BoxResults
     from mmsparse.inference.label_results import LabelResults
+    from mmsparse.inference.tool_results import ToolResults
+    from mmsparse.io.labelling import TOOLS
 
-    if model.task != "detection":
-        if args.format or args.min_score is not None or args.track:
-            raise ValueError(
-                "--track, --format and --min-score are for boxes, and this model labels points"
-            )
+    find = BoxFinder(args.min_score, args.track) if model.task == "detection" else None
+    if not find and (
+        args.format not in (None, "labelcloud") or args.min_score is not None or args.track
+    ):
+        raise ValueError(
+            "--track, --min-score and every --format but labelcloud are for boxes, and this model "
+            "labels points"
+        )
+    if args.format in LABELLING_TOOLS:
+        return ToolResults(TOOLS[args.format](outputs.folder, model.classes, args.track), find)
+    if not find:
         return LabelResults(model, outputs, args.bin_width, sources.frames)
-    find = BoxFinder(args.min_score, args.track)
     if args.format == "mcap":
         from mmsparse.inference.mcap_results import McapResults
 

@@ -9,16 +9,19 @@ from pathlib import Path
 
 from mmsparse.inference.sources import Sources
 from mmsparse.io.prediction_record import PredictionRecord
+from mmsparse.io.scene_folders import as_one_file
 from mmsparse.utils.files import before_replacing, remove_partial_files_of
 
 
 class Outputs:
-    def __init__(self, folder: Path, sources: Sources) -> None:
+    """If it is `flat`, the folders of a cloud become part of its name."""
+
+    def __init__(self, folder: Path, sources: Sources, flat: bool = False) -> None:
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"{folder} is a file; --out takes a folder")
         self.folder, self.record = folder, PredictionRecord(folder)
-        self._frames = sources.frames
-        clouds = [self._frames.get(cloud, cloud) for cloud in sources.inputs]
+        self._frames, self._flat = sources.frames, flat
+        clouds = list(map(self._as_file, sources.inputs))
         self._common = os.path.commonpath([os.path.abspath(cloud.parent) for cloud in clouds])
         self._inputs = set(map(os.path.realpath, set().union(*sources.inputs.values())))
         self._stems = Counter(_stem_key(cloud) for cloud in clouds)
@@ -27,10 +30,14 @@ class Outputs:
 
     def path_of(self, cloud: Path, suffix: str) -> Path:
         """Folders are kept, and so are the suffixes of clouds that share a stem: a.las.json."""
-        cloud = self._frames.get(cloud, cloud)
+        cloud = self._as_file(cloud)
         below = os.path.relpath(os.path.abspath(cloud.parent), self._common)
         shared = self._stems[_stem_key(cloud)] > 1 and suffix != cloud.suffix
-        return self.folder / below / f"{cloud.name if shared else cloud.stem}{suffix}"
+        name = Path(below, f"{cloud.name if shared else cloud.stem}{suffix}")
+        return self.folder / ("_".join(name.parts) if self._flat else name)
+
+    def _as_file(self, cloud: Path) -> Path:
+        return self._frames.get(cloud) or as_one_file(Path(os.path.abspath(cloud)))
 
     def claim(self, cloud: Path, path: Path) -> None:
         """Raises unless `path` may be written for `cloud`."""
@@ -56,7 +63,9 @@ class Outputs:
         remove_partial_files_of([path for _, path in self._claimed.values()])
 
     @contextlib.contextmanager
-    def writing(self, cloud: Path, path: Path, job: str | None = None) -> Iterator[Path]:
+    def writing(
+        self, cloud: Path, path: Path, job: str | None = None, unsure: float | None = None
+    ) -> Iterator[Path]:
         """Records what the block writes to `path` by `atomic_write`.
 
         The entry comes first, so that a kill never leaves a file that looks like the user's own.
@@ -64,7 +73,7 @@ class Outputs:
 
         def record(written: Path) -> None:
             with self._recording:
-                self.record.add(cloud, path, job, written)
+                self.record.add(cloud, path, job, written, unsure)
 
         self.claim(cloud, path)  # again, as a long run leaves time to edit
         with before_replacing(path, record):

@@ -8,13 +8,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from mmsparse.datasets.folder.layout import Frame
 from mmsparse.inference.jobs import job_of
 from mmsparse.inference.outputs import Outputs
 from mmsparse.inference.passes import device_of
 from mmsparse.inference.pipeline import predict_sources
 from mmsparse.inference.predictor import Prediction, Predictor
+from mmsparse.inference.ranking import RANKING, unsure_of, write_ranking
 from mmsparse.inference.sources import Source, Sources
 from mmsparse.io import PointCloud
+from mmsparse.io.prediction_record import PredictionRecord
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.progress import track
 from mmsparse.visualization import draw_cloud
@@ -68,6 +71,10 @@ class ResultWriter:
         own_files = (pair for pair in self._files.items() if results.suffix(pair[0]))
         for cloud, path in (*own_files, *self._pictures.items()):
             outputs.claim(cloud, path)
+        self._unsure: dict[Path, float | None] = {}
+        self._ranking = outputs.folder / RANKING
+        if len(clouds) > 1:
+            outputs.claim(self._ranking, self._ranking)
         results.check(self._files)
         job = cache(partial(job_of, settings))  # a recording's frames share one
         self._jobs = {cloud: job(tuple(files)) for cloud, files in sources.inputs.items()}
@@ -79,6 +86,23 @@ class ResultWriter:
         finished = set() if redo else set(filter(self._is_finished, self._files))
         self._results.keep([self._files[cloud] for cloud in finished])
         return [cloud for cloud in self._files if cloud not in finished]
+
+    def rank(self, frames: Mapping[Path, Frame | None]) -> list[str]:
+        """Ranks the clouds that are done, but for `frames` with labels. Gives lines to show."""
+        record, detects = PredictionRecord(self._outputs.folder), self._model.task == "detection"
+        unsure = {}
+        for cloud, path in self._files.items() if len(self._files) > 1 else ():
+            if (frame := frames.get(cloud)) and (frame.boxes if detects else frame.point_labels):
+                continue
+            if cloud in self._unsure:
+                unsure[cloud] = self._unsure[cloud]
+            elif record.job_of(path) == self._jobs[cloud]:  # by another run or process
+                unsure[cloud] = record.unsure_of(path)
+        if not (known := {cloud: value for cloud, value in unsure.items() if value is not None}):
+            return [f"There is no {RANKING}: this model gives no confidence"] if unsure else []
+        with self._outputs.writing(self._ranking, self._ranking) as path:
+            write_ranking(path, known)
+        return [f"{path} has the clouds to label next, the most unsure first"]
 
     def _is_finished(self, cloud: Path) -> bool:
         paths = (files[cloud] for files in (self._files, self._pictures) if cloud in files)
@@ -110,9 +134,10 @@ class ResultWriter:
     def _write(self, source: Source, cloud: PointCloud, found: Prediction) -> str:
         """Returns a line for the user."""
         writing = partial(self._outputs.writing, source.path, job=self._jobs[source.path])
-        path = self._files[source.path]
-        with writing(path) if self._results.suffix(source.path) else nullcontext():
+        path, unsure = self._files[source.path], unsure_of(found)
+        with writing(path, unsure=unsure) if self._results.suffix(source.path) else nullcontext():
             counts, drawn = self._results.write(source, path, found)
+        self._unsure[source.path] = unsure
         summary = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
         line = f"{path}: {summary or 'nothing found'}"
         if found.outside:

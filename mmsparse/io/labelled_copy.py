@@ -18,6 +18,7 @@ from mmsparse.io.las import is_las
 from mmsparse.io.las_labels import LabelledPoints
 from mmsparse.io.las_layout import read_layout
 from mmsparse.io.points import READERS, TEXT_SUFFIXES, read_columns
+from mmsparse.io.scene_folders import is_scene
 from mmsparse.io.whole_numbers import check_labels_fit, is_whole
 from mmsparse.utils.files import StrPath, atomic_write
 
@@ -39,9 +40,12 @@ def labelled_suffix(source: StrPath) -> str:
         source: The cloud's path.
 
     Returns:
-        Its own suffix, or ".label" for a `.bin` scan, which has no room for labels.
+        Its own suffix; ".label" for a `.bin` scan, which has no room for labels; or ".ply" for an
+        E57 file or a scene of Pointcept's, whose points and fields are written anew.
     """
     suffix = Path(source).suffix
+    if _is_written_anew(Path(source)):
+        return ".ply"
     return ".label" if suffix.lower() == ".bin" else suffix
 
 
@@ -76,7 +80,7 @@ def write_point_labels(
 
     Args:
         source: The cloud. It is never written to.
-        destination: A file of the same format, or a `.label` file for the labels alone.
+        destination: A file with its `labelled_suffix`, or a `.label` file for the labels alone.
         labels: (N,) whole numbers, one for each point of `read_points(source, width)`.
         field: Replaced or added. By default the cloud's own field of labels, or else `label`.
         keep: Points that have one of these classes in the source get it in place of their label.
@@ -95,7 +99,9 @@ def write_point_labels(
         write_las_copy(source, destination, plan, lambda at: (labels[at], [v[at] for v in more]))
         return
     columns, kind = read_columns(source, width), destination.suffix.lower()
-    same_format = READERS.get(kind) is READERS[source.suffix.lower()]
+    same_format = (
+        READERS.get(kind) is READERS[".ply" if _is_written_anew(source) else source.suffix.lower()]
+    )
     if kind != ".label" and not (kind in _WRITERS and same_format):
         raise ValueError(
             f"{destination}: the labels of {source} go in a {labelled_suffix(source)} file"
@@ -118,6 +124,9 @@ def write_point_labels(
             raise ValueError(f"{source}: has a field {name} that is not of plain floats")
     # The labels come last, which is where `show` looks for them.
     new = zip([*plan.extra, str(plan.field)], [*more, labels], strict=True)
+    if _is_written_anew(source):
+        ply.write_new(destination, {n: values[finite] for n, values in columns.items()} | dict(new))
+        return
     _write_fields(
         source, destination, {n: _for_every_row(v, finite, columns.get(n)) for n, v in new}
     )
@@ -156,6 +165,11 @@ def check_not_input(source: StrPath, destination: StrPath) -> None:
     resolved = os.path.realpath(destination)
     if os.path.exists(resolved) and os.path.samefile(source, resolved):
         raise ValueError(f"{destination}: would overwrite the input {source}")
+
+
+def _is_written_anew(source: Path) -> bool:
+    """E57 has no standard field for labels, and a scene is several files."""
+    return source.suffix.lower() == ".e57" or is_scene(source)
 
 
 def _check_has_names(source: Path, kind: str) -> None:

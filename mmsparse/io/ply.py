@@ -12,6 +12,7 @@ from mmsparse.io.records import Header, Records
 from mmsparse.io.table import Table
 from mmsparse.io.text import encode
 from mmsparse.io.whole_numbers import check_labels_fit, whole_range
+from mmsparse.utils.files import atomic_write
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
@@ -117,6 +118,26 @@ def write(path: Path, file: BinaryIO, field: str, values: np.ndarray) -> None:
         file.write(records.repack(packed, field, values.astype(dtype)).tobytes())
         source.seek(start + packed.size)
         shutil.copyfileobj(source, file)
+
+
+def write_new(path: Path, columns: Columns) -> None:
+    """Writes a binary file of vertices, whole or not at all."""
+    kinds = {name: _kind_for(values) for name, values in columns.items()}
+    layout = [(name, f"<{_TYPES[kind]}") for name, kind in kinds.items()]
+    points = np.rec.fromarrays(list(columns.values()), layout)
+    properties = "".join(f"property {kind} {name}\n" for name, kind in kinds.items())
+    with atomic_write(path) as file:
+        file.write(encode(f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n"))
+        file.write(encode(f"{properties}end_header\n"))
+        file.write(points.data)
+
+
+def _kind_for(values: np.ndarray) -> str:
+    """The first of PLY's types that holds the values."""
+    if values.dtype.kind == "f":
+        return "float" if values.itemsize <= 4 else "double"
+    own = (kind for kind in ("uchar", "ushort") if values.dtype == _TYPES[kind])
+    return next(own, "int" if (values == values.astype(np.int32)).all() else "double")
 
 
 def _parse_header(header: Header) -> tuple[str, list[_Element]]:

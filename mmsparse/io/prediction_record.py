@@ -34,7 +34,12 @@ class PredictionRecord:
         return list(self._entries)
 
     def add(
-        self, cloud: Path, path: Path, job: str | None = None, written: Path | None = None
+        self,
+        cloud: Path,
+        path: Path,
+        job: str | None = None,
+        written: Path | None = None,
+        unsure: float | None = None,
     ) -> None:
         """Notes that `path` has been made for `cloud`, or that `written` is about to become it."""
         status = (written or path).lstat()
@@ -46,6 +51,7 @@ class PredictionRecord:
             "time": status.st_mtime_ns,
             "sha256": file_digest(written or path),
             "job": job,
+            "unsure": unsure,
         }
         self._entries.setdefault(path, []).append(entry)
         append_line(self._path, json.dumps(entry))
@@ -57,6 +63,10 @@ class PredictionRecord:
     def job_of(self, path: Path) -> str | None:
         """The job that `path` is an unedited prediction of. Old records name none."""
         return self._entry_of(path).get("job")
+
+    def unsure_of(self, path: Path) -> float | None:
+        """How unsure the model was of the unedited prediction `path`, if that was noted."""
+        return self._entry_of(path).get("unsure")
 
     def _entry_of(self, path: Path) -> dict[str, Any]:
         """It need not be the last: a kill may come between the entry and its file."""

@@ -147,7 +147,7 @@ def test_damage_ends_a_recording_and_is_named(predict, perfect, tmp_path, capsys
 def test_mcap_has_the_clouds_with_their_markers(predict, perfect, drive, tmp_path):
     assert predict(drive, "--track", "--format=mcap") == 0
     written = tmp_path / "predictions/drive.mcap"
-    assert [path.name for path in written.parent.glob("[!.]*")] == ["drive.mcap"]
+    assert [path.name for path in written.parent.glob("drive*")] == ["drive.mcap"]
     with AnyReader([written]) as reader:  # by the definitions in the file
         messages = [(c.topic, reader.deserialize(d, c.msgtype)) for c, _, d in reader.messages()]
     clear, *markers = [message for topic, message in messages if topic == "/boxes"][-1].markers

@@ -17,7 +17,7 @@ from mmsparse.utils.boxes import box_of_points
 
 DATA = Path(__file__).parents[3] / "shared/data"
 CLASSES = ["Forklift", "traffic cone"]
-KINDS = [(tool, False) for tool in TOOLS] + [(tool, True) for tool in list(TOOLS)[1:]]
+KINDS = [(tool, tracked) for tool in TOOLS for tracked in (False, True)]
 
 
 def frame(seed, tracked=False):

@@ -91,13 +91,15 @@ class LabelCloudFolder(_InPlace):
             written = self._write(point_file, data, mark_of_bytes(data))
         if boxes is not None:
             self._write_list("object_detection")
-            objects = [self._object(*box[:4]) for box in centred(boxes)]
+            objects = [self._object(*box) for box in centred(boxes)]
             head = {"folder": self.cloud_folder, "filename": cloud.name}
             document = head | {"path": f"{self.cloud_folder}/{cloud.name}", "objects": objects}
             written = self._write_boxes(box_file, document, boxes)
         return written
 
-    def _object(self, name: str, centre: list[float], size: list[float], yaw: float) -> Any:
+    def _object(
+        self, name: str, centre: list[float], size: list[float], yaw: float, track: int
+    ) -> dict[str, Any]:
         if self._format not in ("centroid_abs", "centroid_rel"):
             raise FileExistsError(
                 f"{self._list} has the format {self._format}, and boxes are written as "
@@ -109,6 +111,7 @@ class LabelCloudFolder(_InPlace):
             "centroid": xyz_table(centre),
             "dimensions": dict(zip(("length", "width", "height"), size, strict=True)),
             "rotations": xyz_table([0, 0, angle]),
+            **({"id": track} if track >= 0 else {}),  # which labelCloud drops when it saves
         }
 
     def _write_list(self, mode: str) -> None:

@@ -1,0 +1,56 @@
+"""The folder for a labelling tool that `predict` writes, with its results as pre-labels."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmsparse.inference.box_results import BoxFinder
+from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.sources import Source
+from mmsparse.io.labelling import ToolFolder
+
+
+class ToolResults:
+    """`results.Results` describes the methods. `find` is None for a model that labels points."""
+
+    in_order = True
+
+    def __init__(self, tool: ToolFolder, find: BoxFinder | None) -> None:
+        self._tool, self._find, self._kept = tool, find, 0
+
+    def suffix(self, cloud: Path) -> str:
+        return ""
+
+    def check(self, files: Mapping[Path, Path]) -> None:
+        named: dict[str, Path] = {}
+        for cloud, path in files.items():
+            if (other := named.setdefault(path.name.casefold(), cloud)) != cloud:
+                raise ValueError(f"{other} and {cloud} would both give {path}; predict them apart")
+
+    def keep(self, paths: Collection[Path]) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[list[str]]:
+        lines = [self._tool.next_step]
+        with self._tool:
+            yield lines
+        if self._kept:
+            lines.insert(0, f"Your own labels of {self._kept:,} of the clouds are kept as they are")
+
+    def write(
+        self, source: Source, path: Path, found: Prediction
+    ) -> tuple[Counter[str], dict[str, Any]]:
+        boxes = self._find(source, found) if self._find else None
+        if self._tool.has_own_labels(path.name):
+            self._kept += 1
+        else:
+            self._tool.add(path.name, source.read(), boxes, None if self._find else found.labels)
+        if boxes is not None:
+            return Counter(boxes.names), {"boxes": boxes}
+        counts = +Counter(dict(zip(found.classes, np.bincount(found.labels), strict=False)))
+        return counts, {"labels": found.labels, "class_names": list(found.classes)}
