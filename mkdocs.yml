@@ -56,6 +56,7 @@ nav:
   - Your own clouds:
       - own_data.md
       - predicting.md
+      - labelling_tools.md
       - formats.md
       - labelled_copies.md
       - viewing.md
