@@ -80,6 +80,7 @@ def propose(
     longest = np.hypot(*sizes[:, :2].T).max()
     encoding = Encoding() if data_type.keeps_frame else _framing(found, finest, longest)
     placed = _place(found, encoding, values)
+    placed = placed._replace(most_points=placed.most_points * (1 + reader.encoding.sweeps))
     voxel_size, point_range = _grid(placed, finest, sizes, encoding.block_size, start)
     cell = _cell(start) * voxel_size[0]
     anchors = {name: _anchor(sizes[c], placed, c, cell) for c, name in enumerate(classes)}
@@ -109,8 +110,9 @@ def propose(
     )
     if start:
         fields = data.settings["fields"]
+        width = 3 + len(fields) + reader.encoding.zeros
         section = start.fitted(
-            classes=classes, **space, in_channels=3 + len(fields), max_voxels=_max_voxels(placed)
+            classes=classes, **space, in_channels=width, max_voxels=_max_voxels(placed)
         )
         section["bbox_head"] |= _head_settings(start, anchors, placed, moving)
         model = start.text(section, data.in_channels)

@@ -11,6 +11,8 @@ from mmsparse.autoconfig.survey import choose_reader, warn_of
 from mmsparse.autoconfig.text import Proposal
 from mmsparse.datasets.folder.layout import find_layout, report_left_out
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION
+from mmsparse.datasets.sweeps import MAX_SWEEPS
+from mmsparse.utils.checks import check_count
 from mmsparse.utils.sealed import is_replaceable, write_sealed
 from mmsparse.visualization.own_pictures import check_replaceable
 
@@ -27,6 +29,8 @@ def write_folder_config(
     force: bool,
     list_all: bool,
     checkpoint: Path | None = None,
+    sweeps: int = 0,
+    poses: str | None = None,
 ) -> tuple[Path, Path, str]:
     """Takes the command's options. Gives the config's path, its preview's, and a report."""
     kitti_root = kitti.kitti_root(folder)
@@ -42,6 +46,10 @@ def write_folder_config(
     preview = path.with_name(f"{path.stem}_preview.png")
     check_replaceable(preview, "--out")
 
+    if not check_count("--sweeps", sweeps, 0, MAX_SWEEPS) and poses:
+        raise ValueError("--poses is for --sweeps")
+    if sweeps and kitti_root:
+        raise ValueError(f"{root} is in KITTI's layout for objects, which has no earlier sweeps")
     start = None if checkpoint is None else read_start(checkpoint)
     if kitti_root:
         if SEGMENTATION in (task, start and start.task) or label_field or box_z or yaw_unit:
@@ -51,7 +59,9 @@ def write_folder_config(
             )
         proposal = kitti.propose(root, bin_width, start)
     else:
-        proposal = _propose(root, start, task, label_field, box_z, yaw_unit, bin_width)
+        proposal = _propose(
+            root, start, task, label_field, box_z, yaw_unit, bin_width, sweeps, poses
+        )
     write_sealed(path, f"{proposal.text}\n", "init")
     visualization.draw_cloud(preview, **proposal.preview)
 
@@ -67,6 +77,8 @@ def _propose(
     box_z: str | None,
     yaw_unit: str | None,
     bin_width: int | None,
+    sweeps: int,
+    poses: str | None,
 ) -> Proposal:
     layout = find_layout(root)
     layout.check_one_cloud_a_name()
@@ -82,8 +94,13 @@ def _propose(
         shared = {path for frame in layout.frames for path in frame.boxes if path.suffix == ".xml"}
         problem = 'this format cannot tell unedited pre-labels, as "Sly Point Cloud Format" can'
         warn_of(sorted(str(path.relative_to(root)) for path in shared), problem)
-        reader = replace(reader, box_z=box_z or "bottom", yaw_unit=yaw_unit)
+        encoding = replace(reader.encoding, zeros=int(sweeps > 0), sweeps=sweeps)
+        reader = replace(
+            reader, encoding=encoding, box_z=box_z or "bottom", yaw_unit=yaw_unit, poses=poses
+        )
         return detection.propose(layout, reader, z_is_stated=box_z is not None, start=start)
-    if box_z or yaw_unit:
-        raise ValueError("--box-z and --yaw-unit are for boxes, and these labels are of points")
+    if box_z or yaw_unit or sweeps:
+        raise ValueError(
+            "--sweeps, --box-z and --yaw-unit are for boxes, and these labels are of points"
+        )
     return segmentation.propose(layout, reader, start)

@@ -61,6 +61,9 @@ class Data:
         self.settings = {"task": reader.task, "fields": survey.fields(), **settings}
         self.settings |= {"exclude": survey.excluded} if survey.excluded else {}
         self.settings |= {"bin_width": reader.bin_width} if reader.bin_width else {}
+        if sweeps := reader.encoding.sweeps:
+            self.settings |= {"sweeps": sweeps} | ({"poses": reader.poses} if reader.poses else {})
+            self.in_channels = "3 + len(fields) + 1"  # with the age of a point's sweep
         if not survey.states_validation():
             self.settings |= {"split_by": "blocks" if by_blocks else "files", "val_share": 0.2}
 

@@ -18,6 +18,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--box-z", choices=["bottom", "centre", "center"], help="of boxes in plain text")
     add("--yaw-unit", choices=["radians", "degrees"], help="of boxes in plain text")
     add("--from", dest="checkpoint", type=Path, metavar="CHECKPOINT", help="to fine-tune")
+    add("--sweeps", type=int, default=0, metavar="N", help="earlier clouds to join to each")
+    add("--poses", choices=["none"], help="for the sweeps of a sensor that stands still")
     add("--force", action="store_true", help="replace the config even if you have edited it")
     add("--list", action="store_true", help="name every file that is not used, with the reason")
     add_bin_width(parser)
@@ -38,6 +40,8 @@ def main(argv: Sequence[str]) -> int:
         yaw_unit=args.yaw_unit,
         bin_width=args.bin_width,
         checkpoint=args.checkpoint,
+        sweeps=args.sweeps,
+        poses=args.poses,
         force=args.force,
         list_all=args.list,
     )

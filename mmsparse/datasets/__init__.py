@@ -9,6 +9,7 @@ from mmsparse.datasets.pipeline import Transform
 from mmsparse.datasets.s3dis import S3DISDataset
 from mmsparse.datasets.semantickitti import SemanticKittiDataset
 from mmsparse.datasets.simulated import SimulatedDataset, simulate_drive, simulate_scene
+from mmsparse.datasets.sweeps import join_sweeps
 
 __all__ = [
     "FolderDataset",
@@ -19,6 +20,7 @@ __all__ = [
     "SemanticKittiDataset",
     "SimulatedDataset",
     "Transform",
+    "join_sweeps",
     "simulate_drive",
     "simulate_scene",
     "transforms",

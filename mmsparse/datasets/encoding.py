@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mmsparse.datasets.floors import floor_origin, origin_above_pits
+from mmsparse.datasets.sweeps import AGE
 from mmsparse.datasets.terrain import measure
 from mmsparse.io import PointCloud
 from mmsparse.io.scans import KITTI_WIDTH
@@ -29,7 +30,7 @@ class Encoding:
         block_size: Cut clouds into columns at most this wide.
         values: What files have for each class. By default its index.
         label_field: The field of a cloud that holds those.
-        zeros: Inputs after the fields that are 0 for a single cloud, such as the age of a sweep.
+        zeros: Inputs after the fields that are 0 for a single cloud. The first is a sweep's age.
         room: Measure from the lowest corner, and end with x, y, z as shares of the cloud's extent.
         bin_width: How many values a point has in the training data's `.bin` scans.
         skip_pits: Leave pits and ditches out of the floor of a cloud or block.
@@ -37,6 +38,7 @@ class Encoding:
             coordinates. They reach this far past their sides, and their scores are blended.
         unit: The metres in a unit of the model's lengths. A cloud that states its own is converted.
         terrain: z is the height above the ground. It needs `unit` and `block_overlap`.
+        sweeps: How many earlier clouds are joined to each.
     """
 
     fields: Mapping[str, float | str] = field(default_factory=dict)
@@ -51,6 +53,7 @@ class Encoding:
     block_overlap: float | None = None
     unit: float | None = None
     terrain: bool = False
+    sweeps: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):
@@ -99,8 +102,10 @@ class Encoding:
         return xyz, features
 
     def features(self, fields: Mapping[str, np.ndarray], count: int, name: str) -> np.ndarray:
-        """(N, fields) float32. Values that are not finite become 0."""
-        features = np.empty((count, len(self.fields)), np.float32)
+        """(N, fields + zeros) float32. Values that are not finite become 0."""
+        features = np.zeros((count, len(self.fields) + self.zeros), np.float32)
+        if self.zeros and AGE in fields:
+            features[:, len(self.fields)] = fields[AGE]
         for column, (key, scale) in enumerate(self.fields.items() if count else ()):
             features[:, column] = scaled(field_of(fields, key, name), scale)
         return features

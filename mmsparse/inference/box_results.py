@@ -33,10 +33,7 @@ class BoxFinder:
         self._first_id = self._free_id = 0
 
     def __call__(self, source: Source, found: Prediction) -> Boxes:
-        assert found.boxes is not None and found.scores is not None
-        names = [found.classes[label] for label in found.labels]
-        boxes = Boxes(found.boxes, names, found.scores, found.velocities)
-        boxes = boxes[found.scores >= self._min_score]
+        boxes = found.from_score(self._min_score).to_boxes()
         return self._tracked(source, boxes) if self.tracks else boxes
 
     def _tracked(self, source: Source, boxes: Boxes) -> Boxes:

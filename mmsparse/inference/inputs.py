@@ -7,7 +7,10 @@ import numpy as np
 import torch
 
 from mmsparse.datasets.encoding import PER_CLOUD, Encoding, field_of, scaled
+from mmsparse.datasets.sweeps import AGE
 from mmsparse.io import PointCloud
+from mmsparse.io.cloud_message import driver_columns
+from mmsparse.io.fields import AXES
 from mmsparse.utils.columns import take_rows
 
 
@@ -20,9 +23,11 @@ class Cloud:
         kept: (M,) bool, which of the caller's M rows these are. None is all.
         rounding: The step between the values that float32 coordinates could have.
         height_unit: The length of the model's unit in the caller's z.
+        shape: How the caller's points were arranged: (H, W), or (-1,).
     """
 
     rounding, height_unit = 0.0, 1.0
+    shape: tuple[int, ...] = (-1,)
 
     def __init__(
         self,
@@ -71,9 +76,10 @@ def fixed_divisors(encoding: Encoding, width: int) -> list[float]:
 def as_cloud(
     points: Any, name: str, encoding: Encoding, width: int, divisors: Mapping[str, float]
 ) -> Cloud:
-    """A `PointCloud` or an (N, `width`) array, encoded as far as that depends on the whole cloud.
+    """A `PointCloud` or an array, encoded as far as that depends on the whole cloud.
 
-    An array that needs none of that is not even read, and keeps the rows that are not finite.
+    An (N, `width`) array that needs none of that is not even read. Any array that needs
+    none keeps the rows that are not finite.
     """
     height_unit = divisors.get("xyz", 1)
     if isinstance(points, PointCloud):
@@ -81,7 +87,9 @@ def as_cloud(
             height_unit, points = 1 / encoding.factors(points)[2], encoding.in_unit(points)
         cloud = Cloud(name, _table(points, name, encoding, width), points.xyz)
     else:
-        cloud = Cloud(name, _array(points, encoding, width))
+        table, shape = _array(points, name, encoding, width)
+        cloud = Cloud(name, table)
+        cloud.shape = shape
     per_cloud = PER_CLOUD in encoding.fields.values()
     if not (divisors or per_cloud or encoding.recentre or encoding.block_size or encoding.room):
         return cloud
@@ -100,7 +108,7 @@ def as_cloud(
         inside = xyz - encoding.origin(xyz)
         table = np.concatenate([table, inside / inside.max(0, initial=1e-6)], 1, dtype=np.float32)
     encoded = Cloud(name, table, xyz, kept)
-    encoded.height_unit = height_unit
+    encoded.height_unit, encoded.shape = height_unit, cloud.shape
     if cloud.xyz.dtype.name == "float32" and len(xyz):
         unit = divisors.get("xyz", 1)
         typical = np.float32(np.median(np.abs(xyz[:: len(xyz) // 99 + 1]).max(1)) * unit)
@@ -108,27 +116,56 @@ def as_cloud(
     return encoded
 
 
-def _table(cloud: PointCloud, name: str, encoding: Encoding, width: int) -> np.ndarray:
+def _check_width(name: str, encoding: Encoding, width: int) -> None:
     if 3 + len(encoding.fields) + encoding.zeros != width:
         raise ValueError(
             f"the model takes {width} values a point, and its dataset does not say which "
             f"fields of {name} they are; give it an array"
         )
+
+
+def _table(cloud: PointCloud, name: str, encoding: Encoding, width: int) -> np.ndarray:
+    _check_width(name, encoding, width)
     table = np.zeros((len(cloud), width), np.float32)
     table[:, :3] = cloud.xyz
     for column, key in enumerate(encoding.fields if len(cloud) else (), 3):
         table[:, column] = field_of(cloud.fields, key, name)
+    if encoding.zeros and AGE in cloud.fields:
+        table[:, 3 + len(encoding.fields)] = cloud.fields[AGE]
     return table
 
 
-def _array(points: Any, encoding: Encoding, width: int) -> np.ndarray:
+def _array(
+    points: Any, name: str, encoding: Encoding, width: int
+) -> tuple[np.ndarray, tuple[int, ...]]:
+    """(N, `width`), and the `shape` of a `Cloud`."""
     if torch.is_tensor(points):
         points = points.detach().cpu()
         points = points.float() if points.dtype is torch.bfloat16 else points
-    array, names = np.asarray(points), list(encoding.fields)
-    if array.ndim != 2 or array.shape[1] != width or array.dtype.kind not in "fiu":
+    given, names = np.asarray(points), list(encoding.fields)
+    array = _from_records(given, name, encoding, width) if given.dtype.names else given
+    if array.ndim not in (2, 3) or array.shape[-1] != width or array.dtype.kind not in "fiu":
         columns = ", ".join(["x, y, z", *names, *["..."] * (width > 3 + len(names))])
         raise ValueError(
             f"the model takes (N, {width}) numbers ({columns}), not {array.dtype} {array.shape}"
         )
-    return array
+    if array is given and array.ndim == 2:
+        return array, (-1,)
+    # Such arrays come from drivers, which put a beam that met nothing at (0, 0, 0).
+    table = array.reshape(-1, width).astype(np.promote_types(array.dtype, np.float32))
+    table[~table[:, :3].any(1), :3] = np.nan
+    return table, array.shape[:-1]
+
+
+def _from_records(records: np.ndarray, name: str, encoding: Encoding, width: int) -> np.ndarray:
+    """With a last axis for the model's inputs, which are taken by name."""
+    _check_width(name, encoding, width)
+    columns = driver_columns((key, records[key]) for key in records.dtype.names or ())
+    if missing := [key for key in (*AXES, *encoding.fields) if key.lower() not in columns]:
+        raise ValueError(f"{name} has no field {missing[0]}, only {', '.join(columns)}")
+    inputs = [columns[key.lower()] for key in (*AXES, *encoding.fields)]
+    inputs += [columns[AGE]] if encoding.zeros and AGE in columns else []
+    table = np.zeros((*records.shape, width), np.result_type(np.float32, *inputs[:3]))
+    for column, values in enumerate(inputs):
+        table[..., column] = values
+    return table

@@ -20,9 +20,9 @@ from mmsparse.inference.heights import HeightCover
 from mmsparse.inference.inputs import Cloud, as_cloud, finite_rows, fixed_divisors, with_gaps
 from mmsparse.inference.passes import Passes, device_of, moved
 from mmsparse.inference.precision import DTypeName, choose_dtype
-from mmsparse.io import PointCloud, read_points
+from mmsparse.io import Boxes, PointCloud, read_points
 from mmsparse.models import Model
-from mmsparse.utils.checks import check_sizes
+from mmsparse.utils.checks import check_fraction, check_sizes
 from mmsparse.utils.columns import take_rows
 from mmsparse.utils.files import StrPath
 
@@ -65,6 +65,19 @@ class Prediction:
     def values(self) -> np.ndarray | None:
         """The point labels as the training data had them; None in detection."""
         return None if self.class_values is None else self.class_values.take(self.labels)
+
+    def from_score(self, min_score: float) -> "Prediction":
+        """Returns a detector's prediction with only the boxes that score `min_score` or more."""
+        kept = np.asarray(self.to_boxes().scores) >= min_score
+        rows = {key: getattr(self, key) for key in ("labels", "boxes", "scores", "velocities")}
+        return replace(self, **{key: one[kept] for key, one in rows.items() if one is not None})
+
+    def to_boxes(self) -> Boxes:
+        """Returns a detector's boxes, as a tracker and `write_boxes` take them."""
+        if self.boxes is None:
+            raise ValueError("this prediction has labels of points, and no boxes")
+        names = [self.classes[label] for label in self.labels]
+        return Boxes(self.boxes, names, self.scores, self.velocities)
 
 
 class Reach(NamedTuple):
@@ -187,22 +200,28 @@ class Predictor:
         *,
         divide: Mapping[str, float] | None = None,
         check: bool = True,
+        min_score: float | None = None,
     ) -> Prediction | list[Prediction]:
         """Finds the boxes or the point labels of one cloud, or of each in a list.
 
         Args:
-            points: A file, a cloud, or an (N, C) array of x, y, z and the fields that the model
-                reads, unscaled. Or a list of those, which a GPU takes several at a time.
+            points: A file, a cloud, or an (N, C) or (H, W, C) array of x, y, z and the fields that
+                the model reads, unscaled, or a structured array that has them by name. In the last
+                two, (0, 0, 0) is no point. Or a list of those, which a GPU takes several at a time.
             name: For error messages. A list may have one for each cloud.
             divide: Brings the input to the units of the training data, as `dict(xyz=1000,
                 intensity=255)` does. Boxes come back in the cloud's own units.
             check: Refuse input that is off by a factor of 20 from the training data, or that
                 lies nearly all outside a detector's range.
+            min_score: Keep only the boxes that score this much.
 
         Returns:
-            G boxes with their scores and labels, or a label for each of the N points. A list gives
-            a list of those.
+            G boxes with their scores and labels, or a label for each point, (N,) or (H, W). A list
+            gives a list of those.
         """
+        if min_score is not None and self.task != "detection":
+            raise ValueError("min_score is for boxes, and this model labels points")
+        check_fraction("min_score", float(min_score or 0))
         divisors = self.divisors(divide)
         points = list(points) if isinstance(points, Iterator | ValuesView) else points
         several = _is_list_of_clouds(points)
@@ -216,6 +235,7 @@ class Predictor:
         recentres = self.task == "detection" and self.encoding.recentre
         run = self._in_pieces if self.encoding.block_size or recentres else self._whole
         found = [self._result(*one, divisors.get("xyz", 1)) for one in run(clouds, check)]
+        found = [one.from_score(min_score) for one in found] if min_score else found
         return found if several else found[0]
 
     def divisors(self, divide: Mapping[str, float] | None) -> dict[str, float]:
@@ -320,12 +340,12 @@ class Predictor:
         if "shares" in output:
             output["confidence"] = np.where(labels < 0, np.nan, output["shares"].max(1))
         confidence, heights = (
-            with_gaps(output[key], cloud.kept) if key in output else None
+            with_gaps(output[key], cloud.kept).reshape(cloud.shape) if key in output else None
             for key in ("confidence", "heights")
         )
         return Prediction(
             self.classes,
-            with_gaps(labels, cloud.kept),
+            with_gaps(labels, cloud.kept).reshape(cloud.shape),
             class_values=self._values,
             confidence=confidence,
             heights=heights,
@@ -357,7 +377,8 @@ def _is_list_of_clouds(points: Any) -> bool:
     if not isinstance(points, list | tuple):
         return False
     first = points[0] if points else ""
-    return isinstance(first, str | os.PathLike | PointCloud) or np.ndim(first) >= 2
+    is_records = isinstance(first, np.ndarray) and first.dtype.names is not None
+    return is_records or isinstance(first, str | os.PathLike | PointCloud) or np.ndim(first) >= 2
 
 
 def _share_outside(model: Any, xyz: np.ndarray) -> float:

@@ -11,11 +11,17 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mmsparse.datasets.folder.timeline import USUAL_RATE, Timeline
-from mmsparse.datasets.sweeps import Sweep, is_recent, joined
+from mmsparse.datasets.sweeps import is_recent, join_sweeps
 from mmsparse.io import PointCloud, RecordedFrame, Recording, is_recording, read_poses
 from mmsparse.io.poses import STILL, no_pose
 
 Read = Callable[[Path], PointCloud]
+
+
+class Sweep(NamedTuple):
+    read: Callable[[], PointCloud]
+    time: int
+    pose: np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +51,10 @@ class Source:
     frame: RecordedFrame | None = None
 
     def read_with_sweeps(self) -> PointCloud:
-        now = Sweep(self.read, self.time, self.pose)
-        return joined(now, self.earlier) if self.earlier else self.read()
+        if not self.earlier:
+            return self.read()
+        reads, times, poses = zip((self.read, self.time, self.pose), *self.earlier, strict=True)
+        return join_sweeps([read() for read in reads], times, poses)
 
 
 class Motion(NamedTuple):

@@ -1,5 +1,6 @@
 """The points of a `sensor_msgs/PointCloud2`, or of an array that a driver made of one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,22 @@ def cloud_of_message(where: Path, message: Any) -> PointCloud:
             start = field.offset + index * dtype.itemsize
             grid = np.ndarray((height, width), dtype, message.data[start:], strides=strides)
             values.append(grid.astype(dtype.newbyteorder("=")).reshape(-1))
-    if not names and not height * width:
+    if not names and height * width:
+        raise ValueError(f"{where}: has no field x, y, z, nor any other")
+    if not names:
         names, values = list(AXES), list(np.zeros((3, 0)))
-    return cloud_of_returns(where, dict(zip(field_names(names), values, strict=True)))
+    return _without_misses(make_cloud(where, driver_columns(zip(names, values, strict=True))))
 
 
-def cloud_of_returns(where: Path, columns: Columns) -> PointCloud:
-    """Leaves out the beams that met nothing, which drivers put at (0, 0, 0)."""
-    sizes = {name: values.itemsize for name, values in columns.items()}
-    cloud = make_cloud(where, with_colours(columns, sizes))
+def driver_columns(fields: Iterable[tuple[str, np.ndarray]]) -> Columns:
+    """Under our names, and with the colours unpacked."""
+    names, values = zip(*fields, strict=True)
+    columns = dict(zip(field_names(names), values, strict=True))
+    return with_colours(columns, {name: one.itemsize for name, one in columns.items()})
+
+
+def _without_misses(cloud: PointCloud) -> PointCloud:
+    """Drivers put a beam that met nothing at (0, 0, 0)."""
     x, y, z = (cloud.xyz != 0).T
     if (returned := x | y | z).all():
         return cloud

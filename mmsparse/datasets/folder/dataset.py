@@ -18,10 +18,12 @@ from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
 from mmsparse.datasets.folder.selection import Selection
 from mmsparse.datasets.folder.store import PieceStore
 from mmsparse.datasets.pipeline import Pipeline
+from mmsparse.datasets.sweeps import MAX_SWEEPS
+from mmsparse.io.poses import STILL
 from mmsparse.io.scans import KITTI_WIDTH, NUSCENES_WIDTH, check_width
 from mmsparse.registry import DATASETS
 from mmsparse.structures import Field, Sample, declare
-from mmsparse.utils.checks import check_fraction
+from mmsparse.utils.checks import check_count, check_fraction
 from mmsparse.utils.files import StrPath
 
 SPLITS = ("train", "val", "test", "all")
@@ -42,6 +44,9 @@ class FolderDataset(LidarDataset):
         fields, recentre, block_size, skip_pits: See `Encoding`.
         block_overlap, unit, terrain: Likewise, for segmentation. Outside "train", a block comes
             with the points within `block_overlap` of it in its file, which have the label -1.
+        sweeps: How many earlier clouds are moved into each, in detection. A point then ends with
+            its age in seconds.
+        poses: "none" for sweeps of a sensor that stands still. By default the folder's are used.
         split_by: Where the folder states no validation set, hold out "files" or "blocks".
         val_share: How much to hold out.
         balance: In "train", repeat the blocks that have rare classes.
@@ -80,6 +85,8 @@ class FolderDataset(LidarDataset):
         block_overlap: float | None = None,
         unit: float | None = None,
         terrain: bool = False,
+        sweeps: int = 0,
+        poses: str | None = None,
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
@@ -90,6 +97,13 @@ class FolderDataset(LidarDataset):
         self.split, self._share = split, check_fraction("val_share", val_share)
         if task == DETECTION and (block_overlap or unit or terrain):
             raise ValueError("block_overlap, unit and terrain are for segmentation")
+        if check_count("sweeps", sweeps, 0, MAX_SWEEPS) and task != DETECTION:
+            raise ValueError("sweeps are for detection")
+        if poses not in (None, STILL):
+            raise ValueError(
+                f"poses must be None or {STILL!r}, not {poses!r}; a file of poses goes beside "
+                "its clouds, as poses.txt or poses.csv"
+            )
         encoding = Encoding(
             fields or {},
             recentre,
@@ -99,8 +113,12 @@ class FolderDataset(LidarDataset):
             block_overlap=block_overlap,
             unit=unit,
             terrain=terrain,
+            zeros=int(sweeps > 0),
+            sweeps=sweeps,
         )
-        self._reader = Reader(task, encoding, box_z, yaw_unit, check_width("bin_width", bin_width))
+        self._reader = Reader(
+            task, encoding, box_z, yaw_unit, check_width("bin_width", bin_width), poses
+        )
         self._values = LabelValues(classes, task, label_values)
         self._directions = direction_columns(encoding.fields, vectors)
         super().__init__((), classes, pipeline)
@@ -147,6 +165,8 @@ class FolderDataset(LidarDataset):
             block_overlap=settings.get("block_overlap"),
             unit=settings.get("unit"),
             terrain=settings.get("terrain", False),
+            zeros=int(bool(settings.get("sweeps"))),
+            sweeps=settings.get("sweeps", 0),
         )
 
     def _use(self, pieces: list[tuple[PieceStore, int]]) -> None:

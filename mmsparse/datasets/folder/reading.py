@@ -1,7 +1,7 @@
 """Reading a frame's files into pieces: the whole cloud, or its blocks."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +10,11 @@ import numpy as np
 from mmsparse.datasets.block_grid import BlockGrid
 from mmsparse.datasets.encoding import Encoding, field_of, localise
 from mmsparse.datasets.folder.layout import Frame
+from mmsparse.datasets.folder.timeline import Timeline
+from mmsparse.datasets.sweeps import join_sweeps
 from mmsparse.io import Boxes, PointCloud, read_boxes, read_point_labels, read_points
 from mmsparse.io.boxes import box_dependencies
+from mmsparse.io.poses import STILL, no_pose
 from mmsparse.io.scene_folders import members
 from mmsparse.utils.boxes import box_of_points
 
@@ -40,6 +43,10 @@ class Reader:
     box_z: str = "bottom"
     yaw_unit: str | None = None
     bin_width: int | None = None
+    poses: str | None = None
+    _timelines: dict[object, Timeline] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -59,6 +66,10 @@ class Reader:
         """All that shape the frame's pieces."""
         labels = self.label_files(frame)
         settings = box_dependencies(labels[0]) if labels and self.task == DETECTION else []
+        if self.encoding.sweeps:
+            timeline = self._timeline(frame.cloud)
+            earlier = timeline.earlier(frame.cloud, self.encoding.sweeps)
+            settings = [*settings, *timeline.tables, *(file for file, *_ in earlier)]
         return [frame.cloud, *members(frame.cloud), *labels, *settings]
 
     def cloud(self, frame: Frame) -> PointCloud:
@@ -95,6 +106,7 @@ class Reader:
         cloud, name = read_points(frame.cloud, self.bin_width), str(frame.cloud)
         known_by = _moments(cloud.xyz) if len(cloud) else frame.name.encode()
         digest = hashlib.sha256(known_by).hexdigest()[:16]
+        cloud = self._with_sweeps(frame.cloud, cloud) if self.encoding.sweeps else cloud
         xyz, features = self.encoding.above_terrain(
             self.encoding.in_unit(cloud).xyz, self.encoding.features(cloud.fields, len(cloud), name)
         )
@@ -121,6 +133,32 @@ class Reader:
         blocks = grid.blocks(cells)
         origins = grid.origins(blocks, self.encoding.floor, wide=not detection).items()
         return [piece(origin, blocks[n].rows, box_cells == n) for n, origin in origins], digest
+
+    def _with_sweeps(self, path: Path, cloud: PointCloud) -> PointCloud:
+        timeline = self._timeline(path)
+        _, time, pose = timeline.moment(path)
+        if pose is None and timeline.poses:
+            raise no_pose(path, timeline.tables[0])
+        sweeps = [(path, time, pose), *timeline.earlier(path, self.encoding.sweeps)]
+        files, times, poses = zip(*sweeps, strict=True)
+        clouds = [cloud, *(read_points(file, self.bin_width) for file in files[1:])]
+        return join_sweeps(clouds, times, poses)
+
+    def _timeline(self, cloud: Path) -> Timeline:
+        if (key := (cloud.parent, cloud.suffix.lower())) not in self._timelines:
+            timeline = Timeline(cloud, self.poses)
+            if not timeline.poses and self.poses != STILL:
+                raise ValueError(
+                    f"{cloud.parent} has no poses.csv or poses.txt to join sweeps by. For a sensor "
+                    f'that stands still, set poses="{STILL}" (--poses {STILL} of init)'
+                )
+            if not timeline.stamps:
+                raise ValueError(
+                    f"{cloud.parent} has no time stamps to tell the sweeps' ages by: add a "
+                    "times.txt, with the seconds of each cloud on a line"
+                )
+            self._timelines[key] = timeline
+        return self._timelines[key]
 
     def _label_file(self, frame: Frame) -> Path:
         first, *others = self.label_files(frame)
