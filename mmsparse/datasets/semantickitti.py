@@ -127,7 +127,8 @@ class SemanticKittiDataset(LidarDataset):
         points, ids = read_labelled_scan(
             scan, label_path if self._labelled else None, self.bin_width
         )
-        sample: Sample = {"id": frame, "points": points, "meta": {}}
+        meta = {"semantickitti_scan": (scan, self.bin_width)}
+        sample: Sample = {"id": frame, "points": points, "meta": meta}
         if ids is not None:
             labels = sample["point_labels"] = self._label_of_id.take(ids)
             if labels.min() == _UNKNOWN:

@@ -2,14 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from mmsparse.evaluation.base import Detail, Metric, Record, Scores
+from mmsparse.evaluation.semantickitti import write_submission
 from mmsparse.registry import METRICS
 from mmsparse.structures.sample import name_of
+from mmsparse.utils.files import StrPath
 from mmsparse.utils.tables import Table
 
 _BLOCK = re.compile(r" block \d+$")  # ends the id of a sample that is a part of a file
@@ -36,15 +39,32 @@ class SegmentationMetric(Metric):
     Args:
         classes: The names of the labels.
         prefix: Put before each key, as `prefix/key`.
+        result_dir: If given, the labels of a `SemanticKittiDataset` are written there as its
+            benchmark takes them. The test split gives these files and no scores.
     """
 
     main_score = "mIoU"
 
-    def summarise(self, sample: Record, prediction: Record) -> _Counts:
-        """Returns how many points of `sample` have each pair of a true and a `prediction` class."""
-        name = name_of(sample)
-        truth = self.read_labels(sample, "point_labels", name, lowest=-1)
+    def __init__(
+        self, classes: Sequence[str], prefix: str | None = None, result_dir: StrPath | None = None
+    ) -> None:
+        super().__init__(classes, prefix)
+        self.result_dir = None if result_dir is None else Path(result_dir).expanduser()
+
+    def summarise(self, sample: Record, prediction: Record) -> _Counts | None:
+        """Returns how many points of `sample` have each pair of a true and a `prediction` class.
+
+        That is None for a sample without labels whose prediction goes to `result_dir`.
+        """
+        name, labelled = name_of(sample), "point_labels" in sample
         predicted = self.read_labels(prediction, "labels", f"the prediction for {name}", lowest=-1)
+        if self.result_dir is not None:
+            write_submission(self.result_dir, sample, predicted, self.classes)
+            if not labelled:
+                return None
+        if not labelled and "semantickitti_scan" in sample.get("meta", {}):
+            raise ValueError(f"{name} has no labels; set metric.result_dir to save the predictions")
+        truth = self.read_labels(sample, "point_labels", name, lowest=-1)
         if len(predicted) != len(truth):
             raise ValueError(f"{len(predicted)} labels for the {len(truth)} points of {name}")
         columns = len(self.classes) + 1
@@ -53,7 +73,9 @@ class SegmentationMetric(Metric):
         return _Counts(_BLOCK.sub("", str(sample.get("id", ""))), cells, points[cells])
 
     def compute_scores(self, results: list) -> tuple[Scores, Table]:
-        """Returns the scores of `results`, in percent, and their table."""
+        """Returns the scores of `results`, in percent, and their table. Without labels, none."""
+        if None in results:
+            return {}, []
         matrix = self._confusion(results)
         true = matrix.sum(1)
         if not true.any():
@@ -70,6 +92,8 @@ class SegmentationMetric(Metric):
 
     def compute_details(self, results: list) -> dict[str, Detail]:
         """Returns the `confusion` matrix of `results`, and the scores of their `files`."""
+        if None in results:
+            return {}
         heading = "Points of each true class (rows), by predicted class (columns)"
         return {
             "confusion": Detail(heading, self._confusion_table(results)),
