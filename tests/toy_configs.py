@@ -46,6 +46,23 @@ def centerpoint(head=(), **overrides):
     )
 
 
+def voxelnext(head=(), **overrides):
+    encoder = dict(type="VoxelNeXtEncoder", channels=[16] * 3, layers=[1] * 3, joined=2)
+    parts = {
+        "model.middle_encoder": dict(encoder, final_channels=16),
+        "model.backbone": None,
+        "model.neck": None,
+        "model.bbox_head": dict(head, type="SparseCenterHead", channels=16),
+    }
+    return detector(**(parts | overrides))
+
+
+def transfusion(head=(), **overrides):
+    sizes = dict(queries=20, channels=16, heads=2, mlp_channels=16, branch_channels=16, dropout=0)
+    head = dict(sizes | dict(head), type="TransFusionHead")
+    return pointpillars(**({"model.bbox_head": head} | overrides))
+
+
 def two_stage(pooling, head=(), **overrides):
     sizes = dict(grid_size=3, channels=[32, 32], branch_channels=[16, 16], proposals=20)
     training = dict(train_candidates=200, train_proposals=40)

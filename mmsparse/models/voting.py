@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmsparse.models.box_voting import Found, fuse_groups, group_boxes
 from mmsparse.structures import Field, Sample, declare, flip_sample, scale_sample, turn_sample
 from mmsparse.utils.checks import check_numbers, check_sizes
 
@@ -64,6 +65,40 @@ class TestAugmentation:
         """
         moved = zip(*(self.copies(cloud, field) for cloud in clouds), strict=True)
         return functools.reduce(torch.add, (logits_of(one).float().softmax(1) for one in moved))
+
+    def fused_boxes(
+        self,
+        points: np.ndarray,
+        field: Field,
+        detect: Callable[[np.ndarray], Found],
+        point_range: Sequence[float],
+    ) -> Found:
+        """Returns the boxes that the copies of `points` agree on, best first.
+
+        A score is the mean over the copies that have the box in their range, with 0 for a miss.
+
+        Args:
+            points, field: As in `copies`.
+            detect: From such points to their `boxes`, `scores`, `labels` and any `velocities`.
+            point_range: What `detect` sees.
+        """
+        copies = []
+        for moved, (scale, angle, flip) in zip(self.copies(points, field), self.moves, strict=True):
+            found = detect(moved)
+            sample: Sample = {"points": points[:0], **found}
+            declare(sample, scores=Field("box"))
+            for axis in _FLIPPED_AXES[flip]:
+                flip_sample(sample, axis)
+            turn_sample(sample, -angle)
+            scale_sample(sample, 1 / scale)
+            copies.append({key: sample[key] for key in found})
+        found, groups = group_boxes(copies)
+        fused = fuse_groups(found, groups)
+        centres = np.stack(list(self.copies(fused["boxes"][:, :3], Field("point"))), 1)[..., :2]
+        in_range = ((centres >= point_range[:2]) & (centres < point_range[3:5])).all(2)
+        fused["scores"] /= (in_range | (groups >= 0)).sum(1)
+        order = np.argsort(-fused["scores"], kind="stable")
+        return {key: fused[key][order] for key in found}
 
 
 def build_test_augmentation(config: Mapping[str, Any] | None) -> TestAugmentation | None:

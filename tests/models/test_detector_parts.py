@@ -175,9 +175,8 @@ def test_parts_that_do_not_fit_are_refused(manual):
     ):
         with pytest.raises(ValueError, match=message):
             build(config, **parts)
-    for parts in (sparse | NO_MAP, dict(roi_head=dict(type="Rescorer"))):
-        with pytest.raises(ValueError, match="cannot be exported"):
-            check_exportable(build(**parts))
+    with pytest.raises(ValueError, match="cannot be exported"):
+        check_exportable(build(roi_head=dict(type="Rescorer")))
 
 
 def test_a_second_stage_never_waits_for_the_gpu(manual, gpu):

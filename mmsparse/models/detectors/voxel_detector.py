@@ -15,12 +15,13 @@ from mmsparse.models.encoders.base import Encoder, Pillars
 from mmsparse.models.parts import FeatureLayout, Features, Scale, build_as, part_class
 from mmsparse.models.roi_heads.base import FirstStage, RawPoints, RoIHead
 from mmsparse.models.task_modules.suppression import Detections, trim
+from mmsparse.models.voting import build_test_augmentation
 from mmsparse.ops.points.voxel_grid import voxel_grid
 from mmsparse.ops.points.voxels import MAX_POINTS, Voxels, group_voxels
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.sparse.room import reserve_rows
-from mmsparse.structures.batch import Batch
+from mmsparse.structures import Batch, Field
 from mmsparse.utils.checks import check_count, check_point_range, check_sizes
 
 MAX_MAP_CELLS = 2048 * 2048  # SECOND on KITTI has 200 x 176
@@ -72,6 +73,11 @@ class VoxelDetector(Model):
         max_voxels: The most voxels of a sample in training. Of a pair, as mmdetection3d writes it,
             the first counts. Evaluation keeps every voxel.
         roi_head: The config of a `RoIHead`, which then gives the final boxes.
+        test_augmentation: The `scales`, `angles` and `flips` of the copies of a cloud whose boxes
+            are fused in `mmsparse test`, and in `predict` on request.
+
+    Attributes:
+        voting: None, or while `predict` fuses copies, the `Field` that says which values turn.
     """
 
     ignores_spare_rows = True
@@ -89,6 +95,7 @@ class VoxelDetector(Model):
         max_points: int = 5,
         max_voxels: int | Sequence[int] = 16000,
         roi_head: PartConfig = None,
+        test_augmentation: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(classes, in_channels)
         self.max_points = check_count("max_points", max_points, 1)
@@ -137,6 +144,8 @@ class VoxelDetector(Model):
             derived = {"layout": layout, "point_channels": in_channels, **space}
             self.roi_head = build_as("roi_head", roi_head, RoIHead, classes=self.classes, **derived)
         self.padding = _joined_padding(encoder, self.bbox_head, self.roi_head)
+        self.test_augmentation = build_test_augmentation(test_augmentation)
+        self.voting: Field | None = None
 
     def _build_map_parts(self, encoded: Scale, backbone: PartConfig, neck: PartConfig) -> Scale:
         """Builds the backbone and the neck, and describes the map that the head will take."""
@@ -197,8 +206,14 @@ class VoxelDetector(Model):
         sites = CoordSet(voxels.coords, shape, batch_size, check=False, count=count)
         return SparseTensor(voxels.features, sites)
 
-    def prepare(self, batch: Batch) -> DetectorInputs:
-        """Returns the voxels of `batch` with their kernel maps, and in training the targets."""
+    def prepare(self, batch: Batch) -> Any:
+        """Returns `DetectorInputs`: the voxels of `batch`, their kernel maps and any targets.
+
+        A batch to be predicted by voting stays as it is: `predict` prepares each copy.
+        """
+        return self._prepare(batch) if self.training or self.voting is None else batch
+
+    def _prepare(self, batch: Batch) -> DetectorInputs:
         batch = batch.to(next(self.parameters()).device)
         head, roi_head = self.bbox_head, self.roi_head
         voxels = self.voxelize(batch)
@@ -286,23 +301,37 @@ class VoxelDetector(Model):
         found = self.roi_head.detect(stage)
         return found._replace(finite=found.finite & stage.proposals.finite)
 
-    def predict(self, inputs: DetectorInputs) -> list[dict[str, np.ndarray]]:
+    def predict(self, inputs: DetectorInputs | Batch) -> list[dict[str, np.ndarray]]:
         """Finds the boxes in prepared `inputs`.
 
         Returns:
             For each sample, its `boxes` (K, 7), `scores` (K,), `labels` (K,) and any `velocities`
             (K, 2), best first.
         """
+        if isinstance(inputs, Batch):
+            clouds = self._points(inputs).cpu().split(inputs.sizes)
+            return [self._vote(cloud.numpy()) for cloud in clouds]
         if self.roi_head is not None:
             return self.detect(inputs).trimmed()
         with torch.no_grad():
             return self.bbox_head.decode(self(inputs.voxels))
 
+    def _vote(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        def detect(copy: np.ndarray) -> dict[str, np.ndarray]:
+            inputs = self._prepare(Batch.pack([{"points": copy}]))
+            (found,) = self.predict(inputs)
+            # Of a copy that has left the range, the biases alone could give boxes.
+            return found if len(inputs.voxels.coords) else {k: v[:0] for k, v in found.items()}
+
+        if self.test_augmentation is None or self.voting is None:
+            raise ValueError("predict takes what prepare gave, in the same mode")
+        return self.test_augmentation.fused_boxes(points, self.voting, detect, self.point_range)
+
     def predicts_padded(self) -> bool:
-        """Returns true on a dense map, unless a step of `predict` is replaced or may sync."""
+        """Returns true without voting, unless a step of `predict` is replaced or may sync."""
         return (
             (self.roi_head is None or self.roi_head.prepares_without_sync)
-            and self.bbox_head.takes == "map"
+            and self.voting is None
             and keeps(self.bbox_head, BoxHead, "decode")
             and keeps(self, VoxelDetector, "prepare", "predict", "voxelize", "voxelize_points")
         )
