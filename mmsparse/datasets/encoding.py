@@ -175,9 +175,12 @@ def _is_positive(value: object) -> bool:
 
 
 def field_of(fields: Mapping[str, np.ndarray], key: str, name: str) -> np.ndarray:
-    if key.lower() not in fields:
-        raise ValueError(f"{name} has no field {key}, only {', '.join(['x, y, z', *fields])}")
-    return fields[key.lower()]
+    """A part of a normal may have any of its usual names."""
+    others = next((names for names in zip(*NORMALS, strict=True) if key.lower() in names), ())
+    for own in (key.lower(), *others):
+        if own in fields:
+            return fields[own]
+    raise ValueError(f"{name} has no field {key}, only {', '.join(['x, y, z', *fields])}")
 
 
 def scaled(values: np.ndarray, scale: float | str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """E57 files of terrestrial scanners. All their scans make one cloud, in the file's frame."""
 
 import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,15 @@ def read(path: Path) -> Columns:
     except ImportError as error:
         raise ImportError(f"E57 files need pye57 ({error}): pip install 'mmsparse[e57]'") from error
     with blaming(path, "an E57 file"):
-        file = libe57.ImageFile(str(path), "r")
         try:
-            nodes = file.root()["data3D"]
-            scans = [nodes[index] for index in range(len(nodes))]
-            check_claim(path, sum(scan["points"].childCount() for scan in scans), 0)
-            parts = [_placed(path, scan, _stored(path, libe57, file, scan)) for scan in scans]
-        finally:
-            file.close()
-    return _joined([part | {"scan": np.full(len(part["x"]), i)} for i, part in enumerate(parts)])
+            with closing(libe57.ImageFile(str(path), "r")) as file:
+                nodes = file.root()["data3D"]
+                scans = [nodes[index] for index in range(len(nodes))]
+                check_claim(path, sum(scan["points"].childCount() for scan in scans), 0)
+                parts = [_placed(path, scan, _stored(path, libe57, file, scan)) for scan in scans]
+        except libe57.E57Exception as error:  # its other lines are for its own developers
+            raise OSError(str(error).partition("\n")[0]) from error
+    return _joined(parts)
 
 
 def _stored(path: Path, libe57: Any, file: Any, scan: Any) -> Columns:
@@ -55,14 +56,11 @@ def _stored(path: Path, libe57: Any, file: Any, scan: Any) -> Columns:
         arrays, buffers = {name: np.empty(size) for name in types}, libe57.VectorSourceDestBuffer()
         for name, array in arrays.items():
             buffers.append(libe57.SourceDestBuffer(file, name, array, size, True, True))
-        reader = points.reader(buffers)
-        try:
+        with closing(points.reader(buffers)) as reader:
             while got := reader.read():
                 count -= got
                 for name, array in arrays.items():
                     chunks[name].append(array[:got].astype(types[name]))
-        finally:
-            reader.close()
     if count:
         raise ValueError(f"{path}: truncated: a scan lacks {count:,} of its points")
     return {name: np.concatenate(chunks.pop(name)) for name in types}
@@ -136,8 +134,7 @@ def _value(node: Any) -> float:
 def _joined(parts: list[Columns]) -> Columns:
     """A field that only some scans have is NaN in the others."""
     if len(parts) < 2:
-        only = parts[0] if parts else dict.fromkeys(AXES, np.zeros(0))
-        return {name: values for name, values in only.items() if name != "scan"}
+        return parts[0] if parts else dict.fromkeys(AXES, np.zeros(0))
     sizes = [len(part["x"]) for part in parts]
     columns = {}
     for name in dict.fromkeys([name for part in parts for name in part]):
@@ -146,4 +143,4 @@ def _joined(parts: list[Columns]) -> Columns:
             for part, size in zip(parts, sizes, strict=True)
         ]
         columns[name] = np.concatenate(pieces)
-    return columns | {"scan": columns["scan"].astype(np.int32)}
+    return columns | {"scan": np.repeat(np.arange(len(parts), dtype=np.int32), sizes)}

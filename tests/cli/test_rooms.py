@@ -10,6 +10,7 @@ from own_folders import save
 from mmsparse.__main__ import main
 from mmsparse.config.schema import build_section
 from mmsparse.datasets import FolderDataset
+from mmsparse.datasets.encoding import Encoding
 from mmsparse.engine import load_config
 from mmsparse.io import read_points, write_point_labels
 
@@ -114,3 +115,9 @@ def test_an_e57_scan_trains_from_a_label_for_every_stored_point():
     assert dataset[0]["point_labels"].tolist() == [1, 0, 1]
     with pytest.raises(ValueError, match=r"go in a \.ply file"):
         write_point_labels(path, "copy.e57", [1, 0, 1])
+
+
+def test_a_model_finds_normals_under_their_other_names():
+    fields = {"nz": np.array([3.0]), "ny": np.array([2.0]), "nx": np.array([1.0])}
+    encoding = Encoding({"normal_x": 1, "normal_y": 1, "normal_z": 1})
+    assert encoding.features(fields, 1, "a.ply").tolist() == [[1, 2, 3]]

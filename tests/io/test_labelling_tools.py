@@ -127,7 +127,9 @@ def test_labelclouds_own_folder_is_added_to_in_its_own_format(tmp_path):
                 writer.add("b", cloud, boxes)
     assert not list(tmp_path.rglob("*.pcd"))
     assert (tmp_path / "labels/_classes.json").read_text() == settings
-    np.testing.assert_allclose(read_boxes(tmp_path / "labels/a.json").boxes, boxes.boxes)
+    found = read_boxes(tmp_path / "labels/a.json")
+    np.testing.assert_allclose(found.boxes, boxes.boxes)
+    assert found.names == [name.upper() for name in boxes.names]
     np.testing.assert_equal(read_point_labels(tmp_path / "labels/segmentation/a.bin"), 9 - labels)
     assert not find_layout(tmp_path).frames[0].point_labels
 

@@ -67,13 +67,16 @@ class LabelCloudFolder(_InPlace):
         self.next_step = f"To label: cd {shlex.quote(str(self.folder))} && labelCloud"
         self._list = self.folder / "labels" / LABELCLOUD_CLASSES
         self._ids, self._format = list(range(len(self.classes))), "centroid_abs"
+        self._spelt = {name: name for name in self.classes}  # as the list has them
         if self._list.exists():
-            listed = {name.casefold(): id_ for id_, name in listed_classes(self._list).items()}
+            names = listed_classes(self._list)
+            listed = {name.casefold(): id_ for id_, name in names.items()}
             if missing := [name for name in self.classes if name.casefold() not in listed]:
                 raise FileExistsError(
                     f"{self._list} lacks the class {missing[0]}: add it, or choose another --out"
                 )
             self._ids = [listed[name.casefold()] for name in self.classes]
+            self._spelt = {n: names[id_] for n, id_ in zip(self.classes, self._ids, strict=True)}
             self._format = labelcloud_settings(self._list)[1]
 
     def _label_files(self, name: str) -> list[Path]:
@@ -107,7 +110,7 @@ class LabelCloudFolder(_InPlace):
             )
         angle = math.degrees(yaw) % 360 if self._format == "centroid_abs" else yaw
         return {
-            "name": name,
+            "name": self._spelt[name],
             "centroid": xyz_table(centre),
             "dimensions": dict(zip(("length", "width", "height"), size, strict=True)),
             "rotations": xyz_table([0, 0, angle]),
