@@ -13,10 +13,11 @@ MAX_CLASSES = 4096
 CLASS, ERRORS, PREDICTED, TRUE = "class", "errors", "predicted", "true"  # names of labellings
 RIGHT, NOT_SCORED = "right", "not scored"
 _NO_ERROR = {RIGHT: "#565f6b", NOT_SCORED: class_colour(NOT_SCORED)}
+RARE_ERROR = "#ffffff"
 # For the commonest kinds of error. All the others share the last.
 _ERROR_COLOURS = (
     *("#ff453a", "#ffd60a", "#32d7ff", "#ff5cf0", "#5cf06a"),
-    *("#ff9a2e", "#a583ff", "#3d7bff", "#12b5a0", "#ffffff"),
+    *("#ff9a2e", "#a583ff", "#3d7bff", "#12b5a0", RARE_ERROR),
 )
 
 

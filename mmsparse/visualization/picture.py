@@ -10,13 +10,19 @@ from matplotlib.patches import Patch, Rectangle
 
 from mmsparse.utils.files import StrPath
 from mmsparse.visualization import plots
-from mmsparse.visualization.labellings import ERRORS, Labelling, PointClass, is_error, share_wrong
+from mmsparse.visualization.labellings import (
+    ERRORS,
+    RARE_ERROR,
+    Labelling,
+    PointClass,
+    is_error,
+    share_wrong,
+)
 from mmsparse.visualization.own_pictures import save_figure
 from mmsparse.visualization.scene import Scene
 from mmsparse.visualization.side_view import SIDE_VIEW_HEIGHT, draw_side_view
 
 MAX_LEGEND_ROWS, MAX_SCORES = 32, 100  # of a kind; more would hide the picture
-MAX_ERROR_ROWS = 14
 RANGE_COLOUR = "#8fb3d9"
 
 
@@ -54,12 +60,13 @@ def _comparison(scene: Scene, low: np.ndarray, high: np.ndarray) -> Figure:
     widths = [max(width, 6), max(width / 2 + 0.3, 4.2)]
     figure = plots.new_figure(sum(widths), height)
     figure.suptitle(scene.title, x=0.01, ha="left", color=plots.INK, fontsize=12, parse_math=False)
-    left, right = figure.subfigures(1, 2, width_ratios=widths, facecolor=plots.BACKGROUND)
+    grid = figure.add_gridspec(1, 2, width_ratios=widths)
+    left, right = (figure.add_subfigure(grid[i], facecolor=plots.BACKGROUND) for i in (0, 1))
     size = _dot_size(scene.xyz, low, high)
     axes = left.add_subplot()
     _look_down(axes, low, high, f"Errors: {share_wrong(errors)}")
     _draw_points(axes, scene, errors, size)
-    kinds = [_swatch(kind, kind.points) for kind in errors.classes[:MAX_ERROR_ROWS]]
+    kinds = _error_legend(errors.classes)
     below_errors = plots.add_legend(left, kinds + _draw_boxes(axes, scene), int(widths[0] / 2.8))
     for axes, labelling in zip(right.subplots(2), (predicted, true), strict=True):
         _look_down(axes, low, high, labelling.name.capitalize())
@@ -116,6 +123,14 @@ def _draw_boxes(axes: Axes, scene: Scene) -> list[Patch]:
 
 def _class_legend(classes: list[PointClass]) -> list[Patch]:
     return [_swatch(kind, kind.points) for kind in _commonest(classes)]
+
+
+def _error_legend(classes: list[PointClass]) -> list[Patch]:
+    rare = [kind for kind in classes if kind.colour == RARE_ERROR]
+    if rare[1:]:
+        others = PointClass("other errors", RARE_ERROR, sum(kind.points for kind in rare))
+        classes = [*classes[: -len(rare)], others]
+    return _class_legend(classes)
 
 
 def _commonest(classes: list[PointClass]) -> list[PointClass]:

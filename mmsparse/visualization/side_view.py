@@ -32,7 +32,7 @@ def draw_side_view(axes: Axes, above: Axes, scene: Scene, colours: np.ndarray, s
 
     # As much height as fits at the scale of x, unless the strip has much less or more.
     width = np.ptp(above.get_xlim())
-    shape = (SIDE_VIEW_HEIGHT - 0.8) / (axes.figure.get_figwidth() - plots.MARGINS[0])
+    shape = (SIDE_VIEW_HEIGHT - 0.8) / (axes.figure.bbox.width / axes.figure.dpi - plots.MARGINS[0])
     span = max(1.15 * np.ptp(heights), 1e-9)
     stretch = int(np.clip(width * shape / span, 1, _MOST_STRETCH))
     middle, half = (min(heights) + max(heights)) / 2, max(span, width * shape / stretch) / 2

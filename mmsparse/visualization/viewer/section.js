@@ -1,6 +1,7 @@
 // The cross-section: the points in an upright slab from A to B, seen from the side with A on the left.
 
 const SECTION_COLOUR = "#58a6ff";
+const PROFILE_POINTS = 8000; // a new slab is narrowed to about so many, as more hide each other
 const MARGIN = { left: 64, right: 20, top: 14, bottom: 28 }; // pixels around the fitted profile
 
 const profile = new Raster(element("profile-points"));
@@ -20,7 +21,10 @@ function openSection(from, to) {
   if (!length) return;
   const along = [(to[0] - from[0]) / length, (to[1] - from[1]) / length];
   section = { start: from.slice(0, 2), along, length, heights: [from[2], from[2]] };
-  element("width").value = section.width = Number((length / 40).toPrecision(1));
+  section.width = length / 40;
+  cutSection();
+  const share = Math.min(PROFILE_POINTS / section.points.length, 1);
+  element("width").value = section.width = Number((share * section.width).toPrecision(1));
   element("section").hidden = false;
   cutSection();
   fitProfile();
