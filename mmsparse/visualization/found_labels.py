@@ -8,7 +8,7 @@ import numpy as np
 
 from mmsparse import io
 from mmsparse.io.class_lists import check_listed, without_numbers
-from mmsparse.visualization.label_fields import changed_field, label_field, labels_in, varies
+from mmsparse.visualization.label_fields import added_field, changed_field, label_field, labels_in, varies
 from mmsparse.visualization.label_names import NO_CLASS, listed_names, standard_names, stated_names
 from mmsparse.visualization.labellings import label_words
 from mmsparse.visualization.nearby import agreed, readable
@@ -81,7 +81,7 @@ class LabelFinder:
         predicted = is_prediction(self._path)
         if not predicted and (files := self._source.labels_near()):
             return _one_file(readable(self._read, files))
-        field = label_field(self._path, self._cloud)
+        field = added_field(self._path, self._cloud) or label_field(self._path, self._cloud)
         # A tile that nobody classified has one label throughout.
         if field is None or not (predicted or varies(self._cloud.fields[field])):
             return None
@@ -114,6 +114,7 @@ class LabelFinder:
     def _predicted(self, truth: _Labels) -> _Labels | None:
         """The labels that `predict` gave the cloud on show."""
         field = self._field if self._field in self._cloud.fields else None
+        field = field or added_field(self._path, self._cloud)
         if field is None and truth.copy is not None:
             field = changed_field(self._path, self._cloud, truth.copy)
         field = field or label_field(self._path, self._cloud)

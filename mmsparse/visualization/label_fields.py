@@ -8,7 +8,7 @@ import numpy as np
 from mmsparse import io
 from mmsparse.io.whole_numbers import is_whole
 from mmsparse.visualization.nearby import agreed
-from mmsparse.visualization.predictions import is_prediction
+from mmsparse.visualization.predictions import cloud_predicted, is_prediction
 
 
 def varies(values: np.ndarray) -> bool:
@@ -22,6 +22,16 @@ def label_field(path: Path, cloud: io.PointCloud) -> str | None:
         return next((name for name in reversed(cloud.fields) if _are_labels(cloud, name)), None)
     varied = [name for name in fields if varies(cloud.fields[name])]
     return _one_field(path, cloud, varied or fields[:1])
+
+
+def added_field(path: Path, prediction: io.PointCloud) -> str | None:
+    """The field of labels that `predict` added, if the cloud that it copied is still there."""
+    source = cloud_predicted(path)
+    if source is None or not source.is_file() or source.suffix != path.suffix:
+        return None
+    known = io.read_points(source).fields
+    added = [name for name in prediction.fields if name not in known]
+    return _one_field(path, prediction, [name for name in added if _are_labels(prediction, name)])
 
 
 def changed_field(path: Path, copy: io.PointCloud, other: io.PointCloud) -> str | None:

@@ -66,8 +66,11 @@ def test_another_programs_prediction_is_scored_on_every_class():
 def test_labels_in_another_field_are_not_mistaken_for_the_truth_that_it_kept():
     predict("site/a.las", "a.las", field="guess")
     write(Path("a.labels"), "".join(f"{label}\n" for label in TRUTH))
-    assert shown("out/a.las", "--labels", "site") == ERRORS
-    for truth in ("site", "a.labels"):
+    assert shown("out/a.las") == {"soil": 23, "roof": 17}
+    assert shown("out/a.las", "--labels", "a.labels") == ERRORS
+    Path("site").rename("moved")
+    assert shown("out/a.las", "--labels", "moved") == ERRORS
+    for truth in ("moved", "a.labels"):
         assert shown("out/a.las", "--labels", truth, "--field", "guess") == ERRORS
 
 
