@@ -103,7 +103,7 @@ def propose(
     )
     shown = max(found.filled(), key=lambda cloud: len(cloud.found.boxes))
     boxes = Boxes(shown.found.boxes, [classes[c] for c in values.labels(shown.found.names)])
-    preview = {"cloud": reader.cloud(shown.frame), "boxes": boxes}
+    preview = {"cloud": reader.cloud(shown.frame), "boxes": boxes, "title": shown.frame.name}
     moving, space = (
         bool(objects.moving.any()),
         {"point_range": point_range, "voxel_size": voxel_size},

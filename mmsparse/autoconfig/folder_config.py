@@ -63,7 +63,7 @@ def write_folder_config(
             root, start, task, label_field, box_z, yaw_unit, bin_width, sweeps, poses
         )
     write_sealed(path, f"{proposal.text}\n", "init")
-    visualization.draw_cloud(preview, **proposal.preview)
+    visualization.draw_cloud(preview, **proposal.preview, side_view=True)
 
     report_left_out(root, proposal.left_out, list_all)
     return path, preview, proposal.report

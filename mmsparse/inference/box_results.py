@@ -82,4 +82,4 @@ class BoxResults:
     ) -> tuple[Counter[str], dict[str, Any]]:
         boxes = self._find(source, found)
         write_boxes(path, boxes, source.stamp, self._point_range)
-        return Counter(boxes.names), {"boxes": boxes}
+        return Counter(boxes.names), {"boxes": boxes, "point_range": self._point_range}
