@@ -42,6 +42,17 @@ def _parser() -> argparse.ArgumentParser:
     add_topic(parser)
     add_poses(parser)
     add("--rate", type=float, metavar="HZ", help="of clouds without time stamps (default: 10)")
+    add("--field", metavar="NAME", help="for point labels (default: that of the training data)")
+    add(
+        "--keep",
+        type=_classes,
+        action="extend",
+        default=[],
+        metavar="CLASSES",
+        help="points that have these classes keep them, as in 7,18",
+    )
+    add("--confidence", action="store_true", help="add a field of each label's probability")
+    add("--height-above-ground", action="store_true", help="add a field of each point's height")
     add("--pictures", type=int, default=3, metavar="N", help="clouds to draw (default: 3)")
     add("--config", type=Path, help="for parts of your own, or another project's checkpoint")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if any)")
@@ -68,6 +79,13 @@ def _divisor(text: str) -> tuple[str, float]:
         return name.strip(), float(Fraction(number))
     except (ValueError, ZeroDivisionError):
         raise argparse.ArgumentTypeError(f"{text!r} is not like xyz=1000 or red=1/255") from None
+
+
+def _classes(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.replace(",", " ").split() or [text]]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 7 or 7,18") from None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -114,6 +132,8 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     from mmsparse.inference.outputs import Outputs
     from mmsparse.inference.results import ResultWriter
     from mmsparse.inference.sources import Sources
+    from mmsparse.inference.tiles import TileLabeller
+    from mmsparse.io.las import is_las
     from mmsparse.io.prediction_record import file_digest
 
     config = load_config(args.config) if args.config else None
@@ -125,7 +145,12 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     options = {name: value for name, value in vars(args).items() if name not in _NEUTRAL}
     weights = file_digest(args.checkpoint.expanduser())
     settings = repr([__version__, weights, config and config.resolved(), model.dtype, options])
-    return ResultWriter(model, sources, outputs, results, args.pictures, settings)
+    tiles = None
+    if model.reach and not args.format:  # a labelling tool gets each cloud whole
+        streamed = [path for path in sources.inputs if is_las(path) and path not in sources.frames]
+        divide = model.divisors(dict(args.divide))
+        tiles = TileLabeller(model, streamed, outputs.folder, divide, not args.no_check)
+    return ResultWriter(model, sources, outputs, results, args.pictures, settings, tiles)
 
 
 def _motion(args: argparse.Namespace, model: "Predictor") -> "Motion":
@@ -142,7 +167,7 @@ def _results(
     args: argparse.Namespace, model: "Predictor", sources: "Sources", outputs: "Outputs"
 ) -> "Results":
     from mmsparse.inference.box_results import BoxFinder, BoxResults
-    from mmsparse.inference.label_results import LabelResults
+    from mmsparse.inference.label_results import LabelOptions, LabelResults
     from mmsparse.inference.tool_results import ToolResults
     from mmsparse.io.labelling import TOOLS
 
@@ -154,10 +179,17 @@ def _results(
             "--track, --min-score and every --format but labelcloud are for boxes, and this model "
             "labels points"
         )
+    keep = tuple(args.keep)
+    options = LabelOptions(args.field, keep, args.confidence, args.height_above_ground)
+    if (find or args.format) and options != LabelOptions():
+        raise ValueError(
+            "--field, --keep, --confidence and --height-above-ground are for a segmentor's "
+            "labelled copies, and not for boxes or a --format"
+        )
     if args.format in LABELLING_TOOLS:
         return ToolResults(TOOLS[args.format](outputs.folder, model.classes, args.track), find)
     if not find:
-        return LabelResults(model, outputs, args.bin_width, sources.frames)
+        return LabelResults(model, outputs, args.bin_width, sources.frames, options)
     if args.format == "mcap":
         from mmsparse.inference.mcap_results import McapResults
 

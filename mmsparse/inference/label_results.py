@@ -5,23 +5,43 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmsparse.inference.binned_tiles import one_point
 from mmsparse.inference.outputs import Outputs
 from mmsparse.inference.predictor import Prediction, Predictor
 from mmsparse.inference.sources import Source
+from mmsparse.inference.tiles import TilePrediction
 from mmsparse.io import labelled_suffix, write_point_labels
 from mmsparse.io.box_json import LABELCLOUD_CLASSES
 from mmsparse.io.class_lists import read_class_list
+from mmsparse.io.copy_plan import CopyPlan
 from mmsparse.io.fields import COLOURS
+from mmsparse.io.labelled_copy import check_plan, write_las_copy
 from mmsparse.io.pcd import write_cloud
 from mmsparse.io.scans import width_of
 from mmsparse.utils.files import atomic_write
+
+
+class LabelOptions(NamedTuple):
+    """The command's options of these names."""
+
+    field: str | None = None
+    keep: tuple[int, ...] = ()
+    confidence: bool = False
+    height_above_ground: bool = False
+
+
+# For each option that adds a field of its name: that of a `Prediction`, and what a model needs.
+_EXTRA = {
+    "confidence": ("confidence", "a point_branch"),
+    "height_above_ground": ("heights", "terrain=True"),
+}
 
 
 class LabelResults:
@@ -30,7 +50,12 @@ class LabelResults:
     in_order = False
 
     def __init__(
-        self, model: Predictor, outputs: Outputs, bin_width: int | None, frames: Collection[Path]
+        self,
+        model: Predictor,
+        outputs: Outputs,
+        bin_width: int | None,
+        frames: Collection[Path],
+        options: LabelOptions,
     ) -> None:
         self._frames = frames  # of recordings, which have no file to copy
         self._model, self._outputs, self._bin_width = model, outputs, bin_width
@@ -38,6 +63,11 @@ class LabelResults:
         self._named = any(isinstance(value, str) for value in self._values)
         self._legends: set[Path] = set()  # the lists of class names that are still to be written
         self._one_thread = threading.Lock()
+        own = _field_to_write(model.encoding.label_field)
+        extra = tuple(name for name in _EXTRA if getattr(options, name))
+        field = own if options.field is None else options.field
+        self._plan = CopyPlan(field, options.keep, own, extra=extra)
+        self._needs_fields = options != LabelOptions()
 
     def suffix(self, cloud: Path) -> str:
         if self._named:
@@ -45,6 +75,8 @@ class LabelResults:
         return ".pcd" if cloud in self._frames else labelled_suffix(cloud)
 
     def check(self, files: Mapping[Path, Path]) -> None:
+        if self._needs_fields:
+            self._check_fields(files)
         if not self._named:
             lists = {path.with_name(LABELCLOUD_CLASSES) for path in files.values()}
             self._legends = {one for one in lists if self._needs_legend(one, files.values())}
@@ -60,21 +92,63 @@ class LabelResults:
     def write(
         self, source: Source, path: Path, found: Prediction
     ) -> tuple[Counter[str], dict[str, Any]]:
-        values = np.asarray(found.values)
         if self._named:  # a cloud's fields hold numbers
             with atomic_write(path) as file:
-                file.write("".join(f"{name}\n" for name in values.tolist()).encode())
+                for part in _parts(found):
+                    file.write("".join(f"{name}\n" for name in self._columns(part)[0]).encode())
         else:
-            field = _field_to_write(self._model.encoding.label_field)
-            if source.frame:
-                cloud, labels = source.read(), {field or "label": values.astype(np.int32)}
-                write_cloud(path, replace(cloud, fields=cloud.fields | labels))
-            else:
-                width = width_of(source.path, self._bin_width, self._model.encoding.bin_width)
-                write_point_labels(source.path, path, values, field, width=width)
+            self._write_copy(source, path, found)
             self._write_legend(path)
-        counts = +Counter(dict(zip(found.classes, np.bincount(found.labels), strict=False)))
+        counts: Counter[str] = Counter()
+        for part in _parts(found):
+            counts += Counter(dict(zip(found.classes, np.bincount(part.labels), strict=False)))
         return counts, {"labels": found.labels, "class_names": list(found.classes)}
+
+    def _write_copy(self, source: Source, path: Path, found: Prediction) -> None:
+        plan = self._plan
+        if isinstance(found, TilePrediction):
+            write_las_copy(source.path, path, plan, lambda rows: self._columns(found.part(rows)))
+            return
+        values, extra = self._columns(found)
+        if source.frame:
+            cloud = source.read()
+            plan = plan.settled(source.path, cloud.fields, "label")
+            fields = dict(zip(plan.extra, extra, strict=True))
+            fields[str(plan.field)] = plan.with_kept(values, cloud.fields).astype(np.int32)
+            write_cloud(path, replace(cloud, fields=cloud.fields | fields))
+            return
+        write_point_labels(
+            source.path,
+            path,
+            values,
+            plan.field,
+            keep=plan.keep,
+            keep_from=plan.keep_from,
+            extra=dict(zip(plan.extra, extra, strict=True)),
+            width=width_of(source.path, self._bin_width, self._model.encoding.bin_width),
+        )
+
+    def _columns(self, found: Prediction) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The labels as files have them, and the values of each extra field."""
+        extra = [getattr(found, _EXTRA[name][0]) for name in self._plan.extra]
+        return np.asarray(found.values), extra
+
+    def _check_fields(self, clouds: Collection[Path]) -> None:
+        if self._named:
+            raise ValueError(
+                "this model's labels are names, which go in a .labels file that has no fields: "
+                "leave out --field, --keep, --confidence and --height-above-ground"
+            )
+        for name in self._plan.extra:
+            attribute, needed = _EXTRA[name]
+            if getattr(self._model.predict(one_point(self._model), check=False), attribute) is None:
+                raise ValueError(
+                    f"this model gives no {name.replace('_', ' ')}: train one whose config has "
+                    f"{needed}, as `mmsparse init` writes for airborne tiles"
+                )
+        for cloud in clouds:
+            if cloud not in self._frames:
+                check_plan(cloud, self._plan)
 
     def _needs_legend(self, legend: Path, ours: Collection[Path]) -> bool:
         """Raises if it names the labels of other files, and otherwise than this model does."""
@@ -103,6 +177,10 @@ class LabelResults:
                 with self._outputs.writing(legend, legend), atomic_write(legend) as file:
                     file.write(json.dumps({"classes": classes}, indent=1).encode())
                 self._legends.remove(legend)
+
+
+def _parts(found: Prediction) -> Iterable[Prediction]:
+    return found.parts() if isinstance(found, TilePrediction) else [found]
 
 
 def _field_to_write(trained_on: str | None) -> str | None:

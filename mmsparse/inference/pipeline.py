@@ -33,10 +33,10 @@ def predict_sources(
     threads = max(2, min(MOST_THREADS, os.cpu_count() or 1))
 
     def read(source: Source) -> tuple[Source, PointCloud | Exception]:
-        return source, _attempt(source.read_with_sweeps)
+        return source, attempt(source.read_with_sweeps)
 
     def written(source: Source, cloud: Any, found: Prediction | Exception) -> str | Exception:
-        return found if isinstance(found, Exception) else _attempt(write, source, cloud, found)
+        return found if isinstance(found, Exception) else attempt(write, source, cloud, found)
 
     pool = ThreadPoolExecutor(threads)
     writers = ThreadPoolExecutor(1) if in_order else pool
@@ -72,7 +72,8 @@ def _in_order(
         yield pending.popleft()[0].result()
 
 
-def _attempt(work: Callable[..., T], *arguments: Any) -> T | Exception:
+def attempt(work: Callable[..., T], *arguments: Any) -> T | Exception:
+    """What `work` gives, or the fault of its cloud."""
     try:
         return work(*arguments)
     except FAULTS as fault:
@@ -98,7 +99,7 @@ def _predicted(
     clouds, names = [cloud for _, cloud in group], [str(source.path) for source, _ in group]
     unread = (cloud for cloud in clouds if isinstance(cloud, Exception))
     found: Any = next(unread, None)
-    found = found or _attempt(predict, clouds, names)
+    found = found or attempt(predict, clouds, names)
     if not isinstance(found, Exception):
         return [(*pair, one) for pair, one in zip(group, found, strict=True)]
     if len(group) == 1:

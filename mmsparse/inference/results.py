@@ -2,9 +2,10 @@
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,10 +13,11 @@ from mmsparse.datasets.folder.layout import Frame
 from mmsparse.inference.jobs import job_of
 from mmsparse.inference.outputs import Outputs
 from mmsparse.inference.passes import device_of
-from mmsparse.inference.pipeline import predict_sources
+from mmsparse.inference.pipeline import attempt, predict_sources
 from mmsparse.inference.predictor import Prediction, Predictor
 from mmsparse.inference.ranking import RANKING, unsure_of, write_ranking
 from mmsparse.inference.sources import Source, Sources
+from mmsparse.inference.tiles import TileLabeller
 from mmsparse.io import PointCloud
 from mmsparse.io.prediction_record import PredictionRecord
 from mmsparse.utils.checks import check_count
@@ -49,7 +51,8 @@ class Results(Protocol):
 class ResultWriter:
     """Making one checks that no file would be lost, before any work is done.
 
-    `settings` stands for the model and for every option that shapes a result.
+    `settings` stands for the model and for every option that shapes a result. The clouds that
+    `tiles` knows are streamed by it, and all others are read whole.
     """
 
     def __init__(
@@ -60,9 +63,11 @@ class ResultWriter:
         results: Results,
         pictures: int,
         settings: str,
+        tiles: TileLabeller | None = None,
     ) -> None:
         self._model, self._outputs, self._results = model, outputs, results
         self.sources, self.in_order = sources, results.in_order
+        self._tiles, self._neighbours = tiles, tiles.neighbours if tiles else {}
         clouds = list(sources.inputs)
         self._drawing = threading.Lock()  # for matplotlib
         drawn = clouds[: check_count("--pictures", pictures)]
@@ -77,7 +82,10 @@ class ResultWriter:
             outputs.claim(self._ranking, self._ranking)
         results.check(self._files)
         job = cache(partial(job_of, settings))  # a recording's frames share one
-        self._jobs = {cloud: job(tuple(files)) for cloud, files in sources.inputs.items()}
+        self._jobs = {
+            cloud: job((*files, *sorted(self._neighbours.get(cloud, ()))))
+            for cloud, files in sources.inputs.items()
+        }
 
     def resume(self, redo: bool) -> list[Path]:
         """Tidies up after a stopped run, and gives the clouds that are still to be done."""
@@ -113,16 +121,17 @@ class ResultWriter:
     ) -> Iterator[str | Exception]:
         """For each cloud a line, or its error: the others go on, and the end then raises."""
         model, done = self._model, 0
-        outcomes = predict_sources(
-            self.sources.each(clouds),
+        tiled = self._label_tiles([cloud for cloud in clouds if cloud in self._neighbours])
+        whole = predict_sources(
+            self.sources.each([cloud for cloud in clouds if cloud not in self._neighbours]),
             partial(model.predict, divide=model.divisors(divide), check=check),
             self._write,
             in_groups=device_of(model.module).type == "cuda",
             in_order=self.in_order,
         )
-        with self._results.opened() as last_lines, closing(outcomes):
+        with self._results.opened() as last_lines, closing(tiled), closing(whole):
             # A recording that breaks off gives one error for all its remaining frames.
-            for _, outcome in zip(track(clouds, "Predicting"), outcomes, strict=False):
+            for _, outcome in zip(track(clouds, "Predicting"), chain(tiled, whole), strict=False):
                 if isinstance(outcome, Exception) and len(self._files) == 1:
                     raise outcome
                 done += isinstance(outcome, str)
@@ -130,6 +139,17 @@ class ResultWriter:
         yield from last_lines
         if done < len(clouds):
             raise ValueError(f"{len(clouds) - done} of {len(clouds)} clouds failed")
+
+    def _label_tiles(self, clouds: Sequence[Path]) -> Generator[str | Exception, None, None]:
+        if not self._tiles:
+            return
+        sources = {source.path: source for source in self.sources.each(clouds)}
+        with closing(self._tiles.predict(clouds)) as predictions:
+            for path, found in predictions:
+                if isinstance(found, Exception):
+                    yield found
+                else:
+                    yield attempt(self._write, sources[path], found.sample, found)
 
     def _write(self, source: Source, cloud: PointCloud, found: Prediction) -> str:
         """Returns a line for the user."""

@@ -134,9 +134,13 @@ def write_point_labels(
 
 def check_plan(source: Path, plan: CopyPlan) -> None:
     """Refuses what a cloud's format, or the header of a LAS or LAZ file, rules out."""
-    if is_las(source):
-        LabelledPoints(read_layout(source), plan)
-    else:
+    try:
+        layout = read_layout(source) if is_las(source) else None
+    except (OSError, ValueError):
+        return  # whoever reads it reports that
+    if layout:
+        LabelledPoints(layout, plan)
+    elif source.exists():
         _check_has_names(source, labelled_suffix(source).lower())
 
 

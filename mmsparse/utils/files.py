@@ -27,7 +27,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     # Not tempfile: its files ignore the umask, and nobody else could read the result.
     partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with _blamed_on(path, partial):
+        with blamed_on(path, partial):
             with open(partial, "xb") as file:
                 yield file
                 file.flush()
@@ -52,7 +52,7 @@ def before_replacing(path: Path, watcher: Callable[[Path], None]) -> Iterator[No
 
 def append_line(path: Path, line: str) -> None:
     """Starts on a new line, even if a kill or a full disk left half of one."""
-    with _blamed_on(path, path), open(path, "a+b") as file:
+    with blamed_on(path), open(path, "a+b") as file:
         # Over NFS, appends from two machines can collide. Some file systems have no locks.
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -62,12 +62,12 @@ def append_line(path: Path, line: str) -> None:
 
 
 @contextmanager
-def _blamed_on(path: Path, opened: Path) -> Iterator[None]:
+def blamed_on(path: Path, opened: Path | None = None) -> Iterator[None]:
     """The system's error for a failed write names no file."""
     try:
         yield
     except OSError as error:
-        if error.filename not in (None, os.fspath(opened)):
+        if error.filename not in (None, os.fspath(opened or path)):
             raise
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
 

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 from typing import TypeVar
 
@@ -10,6 +12,7 @@ T = TypeVar("T")
 QUIET_SECONDS = 1.0  # shorter work prints nothing
 TERMINAL_INTERVAL = 0.2
 LOG_INTERVAL = 10.0
+_muted = ContextVar("muted", default=False)
 
 
 def format_duration(seconds: float) -> str:
@@ -19,11 +22,24 @@ def format_duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a step of work that is tracked as a whole: what begins in the block reports nothing."""
+    before = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(before)
+
+
 def track(items: Collection[T], label: str) -> Iterator[T]:
     """Yields `items`, which need a length, and reports the count and time left on stderr.
 
     A terminal gets one line that is redrawn; a log gets a line every ten seconds.
     """
+    if _muted.get():
+        yield from items
+        return
     total, terminal = len(items), sys.stderr.isatty()
     start = monotonic()
     due, shown = start + QUIET_SECONDS, False
