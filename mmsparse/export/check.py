@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from mmsparse.export.programs import last_head
-from mmsparse.models import Batch, VoxelDetector
+from mmsparse.models import Batch, QueryOutputs, VoxelDetector
 from mmsparse.models.checks import NOT_FINITE
+from mmsparse.sparse import SparseTensor
 
 TRACED_POINTS, CHECKED_POINTS = 100, (0, 1, 777, 5000)
 _NOISE, _DRAWS = 1e-3, 8  # the noise is well above rounding
@@ -37,7 +38,10 @@ def check(model: Any, run: Run) -> None:
     for count in CHECKED_POINTS:
         points = made_up_cloud(model, count)
         inputs = model.prepare(Batch.pack([{"points": points.cpu().numpy()}]))
-        outputs = model(inputs.voxels) if isinstance(model, VoxelDetector) else model.logits(inputs)
+        if isinstance(model, VoxelDetector):
+            outputs, finish = _before_choices(model, inputs.voxels)
+        else:
+            outputs = model.logits(inputs)
         if not isinstance(outputs, Tensor):
             raise ValueError("only a model whose forward gives one tensor can be exported")
         if not outputs.isfinite().all():
@@ -46,7 +50,7 @@ def check(model: Any, run: Run) -> None:
         if not count:
             fault = "it gives results" if len(got["labels"]) else None
         elif isinstance(model, VoxelDetector):
-            fault = _box_fault(got, _decoder(model, inputs.voxels, points), outputs)
+            fault = _box_fault(got, _decoder(model, inputs.voxels, points, finish), outputs)
         else:
             fault = _label_fault(got["labels"], outputs.cpu().numpy())
         if fault:
@@ -64,16 +68,28 @@ def _label_fault(labels: np.ndarray, logits: np.ndarray) -> str | None:
     return f"{wrong} labels differ" if wrong else None
 
 
-def _decoder(model: VoxelDetector, voxels: Any, points: Tensor) -> Callable[[Tensor], Output]:
-    """From the outputs of `bbox_head` for one cloud to its final boxes, of any score."""
+def _before_choices(model: VoxelDetector, voxels: Any) -> tuple[Any, Callable[[Tensor], Any]]:
+    """The last tensor before any boxes are chosen, and the way from it to the head's outputs."""
+    outputs = model(voxels)
+    if isinstance(outputs, SparseTensor):
+        return outputs.features, outputs.with_features
+    if isinstance(outputs, QueryOutputs):
+        return model.features(voxels).head_map, model.bbox_head
+    return outputs, lambda same: same
+
+
+def _decoder(
+    model: VoxelDetector, voxels: Any, points: Tensor, finish: Callable[[Tensor], Any]
+) -> Callable[[Tensor], Output]:
+    """From the tensor of `_before_choices` for one cloud to its final boxes, of any score."""
     head = copy.copy(last_head(model))
     head.score_threshold = 0  # a trained model finds nothing in these clouds
     if model.roi_head is None:
-        return lambda outputs: head.decode(outputs)[0]
+        return lambda outputs: head.decode(finish(outputs))[0]
     stage = model.first_stage_of(voxels, points)
 
     def decode(outputs: Tensor) -> Output:
-        proposals = head.propose(model.bbox_head, outputs)
+        proposals = head.propose(model.bbox_head, finish(outputs))
         return head.detect(stage._replace(proposals=proposals)).trimmed()[0]
 
     return decode

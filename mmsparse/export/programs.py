@@ -35,8 +35,6 @@ def check_exportable(model: Model) -> None:
                 f"a detector with a {_name(model.roi_head)} cannot be exported: of second stages "
                 "(model.roi_head), only a GridRoIHead can"
             )
-        if model.bbox_head.takes != "map":
-            raise ValueError("a detector whose head takes sparse features cannot be exported")
     elif not isinstance(model, VoxelSegmentor):
         raise ValueError(f"a {_name(model)} cannot be exported")
     elif hasattr(model.backbone, "prepare"):

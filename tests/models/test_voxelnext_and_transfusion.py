@@ -1,4 +1,4 @@
-"""The fully sparse detector, and the one with queries. checkpoints/ compares them with OpenPCDet."""
+"""The fully sparse detector, and the one with queries. checkpoints/ has their reference."""
 
 import copy
 
@@ -13,7 +13,9 @@ from toy_configs import centerpoint, transfusion, voxelnext
 
 from benchmarks.openpcdet_models import share_matched
 from mmsparse import load_model
-from mmsparse.graphs import graph_obstacle
+from mmsparse.__main__ import main
+from mmsparse.engine import Trainer
+from mmsparse.graphs import GraphedStep, graph_obstacle
 from mmsparse.graphs.padded_call import HostCall
 from mmsparse.graphs.padded_inputs import PaddedInputs
 from mmsparse.graphs.parts import Parts
@@ -163,6 +165,42 @@ def test_padded_and_replayed_clouds_give_what_each_gives_alone(config, device, t
         for got, want in zip(results, alone, strict=True):
             assert share_matched(rows_of(got), rows_of(want), 0.005) >= 0.9
     assert bool(predictor._passes._graphed._graphs) == (device != "cpu")
+
+
+@both
+def test_an_exported_program_equals_predict(config, tmp_path):
+    path, file = save_lively(config(EVERY_BOX), tmp_path / "model.pth"), tmp_path / "model.pt2"
+    assert main(["export", str(path), str(file), "--device", "cpu"]) == 0
+    run, points = torch.export.load(file).module(), cloud(1500)
+    got = {key: values.numpy() for key, values in run(torch.from_numpy(points)).items()}
+    want = load_model(path, device="cpu").predict(points)
+    assert share_matched(rows_of(got), rows_of(want), 0.005) >= 0.98
+
+
+@both
+@pytest.mark.parametrize("amp", [False, "float16", "bfloat16"])
+def test_replayed_steps_equal_eager_ones(config, gpu, amp):
+    def logs(cuda_graph):
+        settings = dict(amp=amp, cuda_graph=cuda_graph, optimizer__lr=0, batch_size=2)
+        trainer = Trainer(config(device=gpu, workers=0, **settings))
+        for _ in range(10):
+            trainer.step()
+            yield trainer.read_log()
+        assert trainer.graphed.replays == 8 if cuda_graph else trainer.graphed is None
+        trainer.close()
+
+    for got, want in zip(list(logs(True)), list(logs(False)), strict=True):
+        assert got == pytest.approx(want, rel=0.05)
+
+
+def test_each_replay_draws_its_own_dropout(gpu):
+    model = MODELS.build(transfusion(dict(dropout=0.3)).model).to(gpu)
+    graphed, inputs = GraphedStep(model.padding, model), model.prepare(Batch.pack([scene(0, 1)]))
+
+    def work(padded):
+        return gradients(model, padded)[0]["class"].detach()
+
+    assert len({graphed(work, inputs).item() for _ in range(6)}) == 6 and graphed.replays == 4
 
 
 class Largest(TorchDispatchMode):
