@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--confidence", action="store_true", help="add a field of each label's probability")
     add("--height-above-ground", action="store_true", help="add a field of each point's height")
+    add("--sweeps", type=int, metavar="N", help="earlier clouds to join (default: as in training)")
     add("--pictures", type=int, default=3, metavar="N", help="clouds to draw (default: 3)")
     add("--config", type=Path, help="for parts of your own, or another project's checkpoint")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if any)")
@@ -154,13 +155,18 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
 
 
 def _motion(args: argparse.Namespace, model: "Predictor") -> "Motion":
+    from mmsparse.datasets.sweeps import MAX_SWEEPS
     from mmsparse.inference.sources import Motion
+    from mmsparse.utils.checks import check_count
 
-    needs_poses = args.track or (args.format == "mcap" and args.poses is not None)
+    sweeps = model.encoding.sweeps if args.sweeps is None else args.sweeps
+    if check_count("--sweeps", sweeps, 0, MAX_SWEEPS) and not model.encoding.zeros:
+        raise ValueError("--sweeps is for a model that was trained on sweeps, and this one was not")
+    needs_poses = args.track or sweeps > 0 or (args.format == "mcap" and args.poses is not None)
     needs_times = needs_poses or args.format == "mcap"
     if not needs_times and (args.poses or args.rate is not None):
         raise ValueError("--poses and --rate are for --track, --format mcap and sweeps")
-    return Motion(needs_times, needs_poses, 0, args.poses, args.rate)
+    return Motion(needs_times, needs_poses, sweeps, args.poses, args.rate)
 
 
 def _results(

@@ -8,7 +8,13 @@ import numpy as np
 
 from mmsparse import io
 from mmsparse.io.class_lists import check_listed, without_numbers
-from mmsparse.visualization.label_fields import added_field, changed_field, label_field, labels_in, varies
+from mmsparse.visualization.label_fields import (
+    added_field,
+    changed_field,
+    label_field,
+    labels_in,
+    varies,
+)
 from mmsparse.visualization.label_names import NO_CLASS, listed_names, standard_names, stated_names
 from mmsparse.visualization.labellings import label_words
 from mmsparse.visualization.nearby import agreed, readable

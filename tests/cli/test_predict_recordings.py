@@ -180,6 +180,7 @@ def test_mcap_of_a_folder(predict, perfect, tmp_path):
     "options, words",
     [
         (["--track", "--format=kitti"], "no place for the ids"),
+        (["--sweeps=2"], "trained on sweeps"),
         (["--poses=/odom"], "are for --track"),
         (["--track", "--poses=poses.txt"], "no poses called poses.txt"),
     ],

@@ -151,7 +151,7 @@ TIMES = rows([at] for at in STAMPS)
         ({"poses.txt": rows(pose.ravel() for pose in POSES), "times.txt": TIMES}, STAMPS),
         ({"poses.txt": OF_CAMERA, "calib.txt": "Tr: " + rows([CAMERA[:3].ravel()])}, None),
         ({"lidar/poses.txt": "# timestamp tx ty tz qx qy qz qw\n" + tum([0, 1, 2])}, STAMPS),
-        ({"poses.csv": "Drive\nTime;X;Y;Z;QX;QY;QZ;QW\n\n" + tum([0, 1, 2], ";")}, STAMPS),
+        ({"Poses.CSV": "Drive\nTime;X;Y;Z;QX;QY;QZ;QW\n\n" + tum([0, 1, 2], ";")}, STAMPS),
         ({"poses.txt": tum([-1, 0.5, 1.7, 4]), "times.txt": TIMES}, STAMPS),
     ],
 )
@@ -179,8 +179,9 @@ def test_our_table_names_its_clouds_wherever_they_are_moved(tmp_path):
     assert timeline.stamps == STAMPS and timeline.poses[0] is None
     assert [timeline.file(index) for index in range(3)] == [first, None, last]
     np.testing.assert_allclose(timeline.poses[timeline.index(last)], POSES[2], atol=1e-8)
-    (tmp_path / "times.csv").write_bytes(pose_table_text(files, STAMPS, []))
-    assert read_pose_table(tmp_path / "times.csv")[1:4] == (files, STAMPS, None)
+    for count in (1, 2, 3):
+        (tmp_path / "times.csv").write_bytes(pose_table_text(files[:count], STAMPS[:count], []))
+        assert read_pose_table(tmp_path / "times.csv")[1:4] == (files[:count], STAMPS[:count], None)
 
 
 @pytest.mark.parametrize(

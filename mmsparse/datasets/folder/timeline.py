@@ -105,10 +105,13 @@ class Timeline:
         """One that names no clouds must lie beside them, or beside a folder such as `lidar`."""
         for folder in self._cloud.parents[:_LEVELS]:
             near = not place_of(self._cloud.relative_to(folder))
-            paths = [folder / f"{stem}{suffix}" for suffix in (".csv", ".txt")]
+            alike = folder.glob("".join(f"[{letter}{letter.upper()}]" for letter in stem) + ".*")
+            paths = [path for path in alike if path.name.lower() in (f"{stem}.csv", f"{stem}.txt")]
             paths = [path for path in paths if path.is_file() and (near or _names_files(path))]
             if paths[1:]:
-                raise ValueError(f"{folder} has both {stem}.csv and {stem}.txt: remove one")
+                raise ValueError(
+                    f"{folder} has both {paths[0].name} and {paths[1].name}: remove one"
+                )
             for table in map(read_pose_table, paths):
                 if near or self._own.keys() & set(_stems(table)):
                     return table
