@@ -41,6 +41,14 @@ def cloud_folder(path: Path) -> Path | None:
     return None
 
 
+def shared_files_of(cloud: Path) -> list[Path]:
+    """The files whose `cloud_folder` is that of `cloud`."""
+    folder = Path(os.path.abspath(cloud)).parent
+    above, top = folder.parent, folder.parent.parent
+    places = above / EPISODE, top / tracklets.FILE_NAME, top / f"annotations/{folder.name}.json"
+    return [path for path in places if path.is_file() and cloud_folder(path) == folder]
+
+
 def is_annotation(document: Any) -> bool:
     """Whether a JSON document is in Supervisely's format for one cloud."""
     return isinstance(document, dict) and {"objects", "figures"} <= document.keys()
@@ -115,7 +123,7 @@ class _Annotation:
         self._faces_y = "-" not in str(document.get("key"))
         maps = (folder / KEY_IDS for folder in path.absolute().parents[:3])
         key_ids = next(filter(Path.is_file, maps), None)
-        self._ids = key_ids and _object_ids(key_ids, _state(key_ids))
+        self._ids = _object_ids(key_ids, _state(key_ids)) if key_ids else None
 
     def labels(self, where: str, figures: Any) -> Exported:
         rows, marks = [], set()

@@ -95,8 +95,8 @@ def _placed(path: Path, scan: Any, stored: Columns) -> Columns:
             stored |= {n: np.where(invalid, np.nan, stored[n]) for n in names if n in stored}
 
     rest = [name for name in stored if name not in (*_CARTESIAN, *_SPHERICAL, *_STATES)]
-    names = field_names([*AXES, *map(_our_name, rest)])[3:]
-    columns = {name: stored[old] for name, old in zip(names, rest, strict=True)}
+    ours = field_names([*AXES, *map(_our_name, rest)])[3:]
+    columns = {name: stored[old] for name, old in zip(ours, rest, strict=True)}
     rotation, translation = _pose(path, scan)
     if columns.keys() >= set(NORMAL):
         normals = rotation @ [columns[name] for name in NORMAL]

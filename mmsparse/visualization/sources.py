@@ -14,6 +14,7 @@ from mmsparse import io
 from mmsparse.datasets.folder.file_kinds import holds_boxes, is_note, plain_stem
 from mmsparse.datasets.folder.layout import Frame, find_layout, natural_order, report_left_out
 from mmsparse.datasets.folder.timeline import stamps_of
+from mmsparse.io.box_exports import shared_files_of
 from mmsparse.io.prediction_record import PredictionRecord
 from mmsparse.io.scene_folders import as_one_file
 from mmsparse.visualization.nearby import files_near
@@ -43,6 +44,7 @@ class Source:
 
     def boxes_near(self) -> list[Path]:
         paired = self.paired.boxes if self.paired else []
+        paired = paired or shared_files_of(self.path)
         return paired or list(filter(holds_boxes, self._near(io.BOX_SUFFIXES)))
 
     def labels_near(self) -> list[Path]:

@@ -95,6 +95,14 @@ def test_tracks_keep_their_ids_in_the_tools_files(models, tool):
     assert ids[0] == ids[1] and len(set(ids[0])) == 4 and min(ids[0]) >= 0
 
 
+def test_show_finds_one_clouds_boxes_in_its_episode(models, capsys):
+    for index in range(3):
+        save(Path(f"drive/{index}.npy"), np.load("new/0.npy"))
+    assert predict(models[0], "drive", "--track", "--format=supervisely") == 0
+    assert main(["show", "predictions/ds0/pointcloud/2.pcd", "-o", "view.html"]) == 0
+    assert "4 boxes of " in capsys.readouterr().out
+
+
 def test_a_tools_folder_is_prelabelled_in_place_around_the_users_labels(models, capsys):
     assert predict(models[0], "new", "--format=sustech", "-o", "site") == 0
     corrected = Path("site/label/=1.json")
