@@ -1,46 +1,54 @@
 """What a tracker learns about its detector as it goes, in place of settings for each one."""
 
-from collections import deque
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections import defaultdict, deque
 
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-LEARNING_RATE = 0.02
-WHITENING = 2.0
-LOWEST = np.log([[0.02], [0.1]])
-HIGHEST = np.log([[30], [30]])
+MEMORY = 50  # in residuals
+LOWEST = np.array([0.02, 0.1])[:, None, None]  # the factors' limits
+HIGHEST = 50
 
 
 class NoiseLevels:
     """For each class, how exact its boxes are and how abruptly its objects move.
 
-    Both start from a guess, and follow the filters' residuals. Those of a well-set filter have
+    Both are factors on a guess, and follow the filters' residuals. Those of a well-set filter have
     the size that it expects, and are independent. If they alternate in sign it trusts the boxes
     too much, and if they keep their sign it lags.
     """
 
     def __init__(self) -> None:
-        self._logs = np.zeros((0, 2, 7))
+        self._factors = np.ones((2, 0, 7))  # of the detections' variance, and of the motion's
+        self._counts: dict[int, int] = defaultdict(int)
+        self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add_class(self) -> None:
-        self._logs = np.concatenate([self._logs, np.zeros((1, 2, 7))])
-
-    def factors(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(N, 7) factors on the guessed variances of the detections, and of the motion."""
-        factors = np.exp(self._logs).take(labels, 0)
-        return factors[:, 0], factors[:, 1]
+    def factors(self, labels: np.ndarray) -> np.ndarray:
+        """(2, N, 7) for the detections and for the motion, of (N,) classes."""
+        while self._factors.shape[1] <= max(labels.tolist(), default=-1):
+            self._factors = np.concatenate([self._factors, np.ones((2, 1, 7))], 1)
+        return self._factors.take(labels, 1)
 
     def learn(self, labels: np.ndarray, before: np.ndarray, now: np.ndarray) -> None:
         """From tracks' (N, 7) residuals in two frames running, in standard deviations."""
+        self._waiting.append((labels, before, now))
+        if len(self._waiting) < 4:  # for speed
+            return
+        labels, before, now = map(np.concatenate, zip(*self._waiting, strict=True))
+        self._waiting.clear()
         before, now = np.tanh(before), np.tanh(now)  # outliers count little
         excess = now * now - 0.394  # its mean for a normal distribution
-        lag = WHITENING * before * now
+        lag = 2 * before * now
         lag[:, 3:6] = 0  # sizes have no motion to lag behind
-        change = np.concatenate([excess - lag, excess + lag], 1).reshape(-1, 2, 7)
-        counts = np.bincount(labels).take(labels)[:, None, None]  # or a crowd would overshoot
-        np.add.at(self._logs, labels, change / (1 / LEARNING_RATE + 2 * counts))
-        np.minimum(np.maximum(self._logs, LOWEST), HIGHEST, out=self._logs)
+        changes = np.array([excess - lag, excess + lag])
+        for label in set(labels.tolist()):
+            own = changes.compress(labels == label, 1)
+            # Steps are long at first, and a crowd does not lengthen them without bound.
+            inertia = min(4 + self._counts[label] / 4, MEMORY) + own.shape[1] / 2
+            self._factors[:, label] *= np.exp(own.sum(1) / inertia)
+            self._counts[label] += own.shape[1]
+        self._factors = self._factors.clip(LOWEST, HIGHEST)
 
 
 class RateByScore:
@@ -49,33 +57,30 @@ class RateByScore:
     Only the order of scores counts, so they may be probabilities, logits or anything else.
     """
 
-    def __init__(self, prior: float, memory: int, neighbours: int) -> None:
-        self._prior, self._neighbours = prior, neighbours
+    def __init__(self, prior: float, memory: int, group: int) -> None:
+        self._prior, self._group = prior, group
         self._scores: deque[float] = deque(maxlen=memory)
         self._outcomes: deque[bool] = deque(maxlen=memory)
         self._unused = 0
-        self._levels, self._rates = np.zeros(0), np.array([prior])
+        self._edges: list[float] = []
+        self._rates = [prior]
 
-    @property
-    def best(self) -> float:
-        """The rate of the highest scores."""
-        return self._rates[-1]
+    def __call__(self, score: float) -> float:
+        return self._rates[bisect_right(self._edges, score)]
 
-    def __call__(self, scores: np.ndarray) -> np.ndarray:
-        return self._rates.take(self._levels.searchsorted(scores, "right"))
-
-    def learn(self, scores: Sequence[float], outcomes: Sequence[bool]) -> None:
-        self._scores.extend(scores)
-        self._outcomes.extend(outcomes)
-        self._unused += len(scores)
-        if self._unused > len(self._scores) / 10:
+    def learn(self, score: float, outcome: bool) -> None:
+        self._scores.append(score)
+        self._outcomes.append(outcome)
+        self._unused += 1
+        if self._unused > 2 + len(self._scores) / 4:
             self._fit()
 
     def _fit(self) -> None:
         """Fits rates that rise with the score, to groups of neighbouring scores."""
         scores = np.array(self._scores)
-        self._levels = np.unique(np.sort(scores)[:: self._neighbours])[1:]
-        groups = self._levels.searchsorted(scores, "right")
+        edges = np.unique(np.sort(scores)[:: self._group])[1:]
+        groups = edges.searchsorted(scores, "right")
         counts = np.bincount(groups) + 2
         rates = (np.bincount(groups, self._outcomes) + 2 * self._prior) / counts
-        self._rates, self._unused = isotonic_regression(rates, weights=counts).x, 0
+        self._rates = isotonic_regression(rates, weights=counts).x.tolist()
+        self._edges, self._unused = edges.tolist(), 0

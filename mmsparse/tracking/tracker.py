@@ -1,51 +1,33 @@
-"""The tracker: which box continues which track, and which tracks to believe."""
+"""The tracker: which box continues which track, and which tracks to report."""
 
+import itertools
 import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mmsparse.io import Boxes
 from mmsparse.registry import TRACKERS
-from mmsparse.tracking import motion
-from mmsparse.tracking.learning import NoiseLevels, RateByScore
+from mmsparse.tracking.belief import Judge, Track
+from mmsparse.tracking.motion import BoxFilters
 from mmsparse.utils.assignment import best_pairs
 from mmsparse.utils.boxes import wrap_angle
 from mmsparse.utils.checks import check_fraction, check_sizes
 
-_TRACK = np.dtype(
-    [
-        *motion.FIELDS,
-        ("id", int),  # -1 until it is first reported
-        ("label", int),
-        ("hits", int),
-        ("misses", int),  # in a row
-        ("unseen", float),  # seconds
-        ("belief", float),  # the log odds that it is an object, when it was last seen
-        ("score", float),  # a running mean
-        ("last_score", float),
-        ("forwards", float),  # the lead of the boxes that pointed its way over those that did not
-        ("own_velocity", float, 2),  # the detector's last, or 0
-    ]
-)
+_UNKNOWN = (math.nan, math.nan)
 
-# First guesses of standard deviations, for x, y, z, dx, dy, dz and yaw.
-NOISE = np.array([0.05, 0.05, 0.04, 0.05, 0.05, 0.05, 0.06])  # of a box, in its own sizes
-AGILITY = np.array([0.1, 0.1, 0.02, 0, 0, 0, 0.2])  # of rates after a second, in speeds or rad/s
-FIRST_RATE = np.array([1, 1, 0.03, 0, 0, 0, 0.2])  # of a new track's rates, likewise
-SWAY = 0.04  # rad/s after a second, of a sensor whose poses are unknown
-SLACK = np.array([0.1, 0.1, 0.15, 0.15, 0.15, 0.15, 0.25])  # added in matching, in sizes
-GATE = 6.0
-TAIL = 6.0
-HIT = 2.0
-LEAST_HIT = 0.4
-MISS = 1.0
-MOST_BELIEF = 6.0
-BELIEF_COST = 0.5
-COAST = 0.5
-RETURN = 0.55
-WEAK = 1.0
-FLOW = 0.3
-MOST_COASTED = 5
+
+class _Found(NamedTuple):
+    """A frame's boxes, with no column left out."""
+
+    boxes: np.ndarray
+    names: Sequence[str]
+    labels: np.ndarray
+    scores: list[float]
+    velocities: Sequence[Sequence[float]]
 
 
 @TRACKERS.register_module()
@@ -74,18 +56,15 @@ class Tracker:
         self.max_age, self.period = check_sizes("max_age and period", [max_age, period], 2)
         self.min_confidence = check_fraction("min_confidence", min_confidence)
         self.speed = None if speed is None else check_sizes("speed", [speed], 1)[0]
-        self._tracks = np.zeros(0, _TRACK)
+        self._tracks: list[Track] = []
+        self._filters = BoxFilters()  # a row for each track
+        self._judges: dict[str, Judge] = defaultdict(Judge)  # for each class
         self._labels: dict[str, int] = {}
-        self._frames = self._next_id = self._boxes_seen = 0
+        self._ids = itertools.count()
+        self._frames = self._boxes_in = self._boxes_followed = 0
         self._time: float | None = None
         self._pose: np.ndarray | None = None
-        self._length = 1.0  # the mean of the boxes' longest sides
-        self._noise = NoiseLevels()
-        self._starts = RateByScore(prior=0.6, memory=400, neighbours=10)
-        self._repeats = RateByScore(prior=0.8, memory=2000, neighbours=30)
-        # Of the believed tracks that were missed so many times running, how many came back.
-        self._gaps = np.full(MOST_COASTED + 2, 2.0)
-        self._returns = np.array([2, 1.4, 1, 0.6, 0.4, 0.2, 0])
+        self._length = 1.0  # a running mean of the boxes' longest sides
 
     def update(
         self, boxes: Boxes, time: float | None = None, pose: np.ndarray | None = None
@@ -111,16 +90,27 @@ class Tracker:
         pose = None if pose is None else _checked_pose(pose)
         step = self._step_to(time, pose)
         if pose is not None and self._pose is not None:
-            motion.move(self._tracks, np.linalg.solve(pose, self._pose))
+            self._filters.move(np.linalg.solve(pose, self._pose))
         self._time, self._pose = time, pose
         self._frames += 1
+        self._note_sizes(boxes)
+        self._filters.predict(step, self._speed, reach=20 * self._length if pose is None else 0)
 
-        found = self._as_tracks(boxes)
-        self._predict(step)
-        rows, columns = self._match(found)
-        self._learn_outcomes(rows)
-        self._continue(rows, found.take(columns))
-        self._start(np.delete(found, columns))
+        found = self._unpack(boxes)
+        taken = self._continue(found, step)
+        self._drop_lost()
+        self._start(found, taken)
+        # Without poses, a velocity over the ground is not that of the box in the cloud.
+        if pose is not None and boxes.velocities is not None:
+            own = [_UNKNOWN if track.misses else track.own_velocity for track in self._tracks]
+            self._filters.correct_velocities(np.reshape(own, (-1, 2)), self._speed)
+        if self._frames == 20 and self._boxes_followed + 1 < self._boxes_in / 30:
+            warnings.warn(
+                "hardly any box could be followed through the first 20 frames, and boxes that do "
+                "not recur are left out. Are the frames consecutive, and their times and poses "
+                "right?",
+                stacklevel=2,
+            )
         return self._report(scored=boxes.scores is not None)
 
     def _step_to(self, time: float | None, pose: np.ndarray | None) -> float:
@@ -142,161 +132,114 @@ class Tracker:
     def _speed(self) -> float:
         return self.speed or 3 * self._length
 
-    def _as_tracks(self, boxes: Boxes) -> np.ndarray:
-        """The track that each box would start."""
-        for name in boxes.names:
-            if name not in self._labels:
-                self._labels[name] = len(self._labels)
-                self._noise.add_class()
-        found = np.zeros(len(boxes), _TRACK)
-        if not len(boxes):
-            return found
-        self._boxes_seen = min(self._boxes_seen, 1000) + len(boxes)
-        lengths = boxes.boxes[:, 3:6].max(1)
-        self._length += (lengths.sum() - len(boxes) * self._length) / self._boxes_seen
-        found["box"] = boxes.boxes
-        found["label"] = [self._labels[name] for name in boxes.names]
-        found["score"] = found["last_score"] = 1 if boxes.scores is None else boxes.scores
-        found["own_velocity"] = np.nan if boxes.velocities is None else boxes.velocities
-        doubt = self._repeats.best / self._repeats(found["score"])
-        noise = self._noise.factors(found["label"])[0] * (NOISE * _sizes(boxes.boxes)) ** 2
-        found["box_variance"] = noise * np.minimum(doubt, 2)[:, None] ** WEAK
-        return found
+    def _note_sizes(self, boxes: Boxes) -> None:
+        for sizes in boxes.boxes[:, 3:6].tolist():
+            self._boxes_in += 1
+            self._length += (max(sizes) - self._length) / min(self._boxes_in, 1000)
 
-    def _in_speeds(self, values: np.ndarray) -> np.ndarray:
-        return values * np.array([self._speed] * 6 + [1])
+    def _unpack(self, boxes: Boxes) -> _Found:
+        labels = [self._labels.setdefault(name, len(self._labels)) for name in boxes.names]
+        return _Found(
+            boxes.boxes,
+            boxes.names,
+            np.array(labels, int),
+            [1.0] * len(boxes) if boxes.scores is None else boxes.scores.tolist(),
+            [_UNKNOWN] * len(boxes) if boxes.velocities is None else boxes.velocities.tolist(),
+        )
 
-    def _predict(self, step: float) -> None:
-        tracks = self._tracks
-        box = tracks["box"]
-        noise, agility = self._noise.factors(tracks["label"])
-        guess = np.tile(self._in_speeds(AGILITY) ** 2, (len(tracks), 1))
-        if self._pose is None:  # when the sensor turns, far objects seem to swerve most
-            reach = np.minimum(np.abs(box[:, 1::-1]), 20 * self._length)
-            guess[:, :2] += (SWAY * reach) ** 2
-        motion.predict(tracks, step, agility * guess, noise * (NOISE * _sizes(box)) ** 2)
-        tracks["misses"] += 1
-        tracks["unseen"] += step
-
-    def _match(self, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _match(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:
         """The rows of tracks, and of the boxes that most likely continue them."""
-        tracks = self._tracks
-        box = tracks["box"]
-        variance = tracks["box_variance"] + (SLACK * _sizes(box)) ** 2
-        # Only near boxes of a track's class are weighed.
-        offsets = found["box"][:, :2] - box[:, None, :2]
-        distances = (offsets * offsets) @ np.ones(2)
-        near = distances < 100 * (variance[:, :1] + variance[:, 1:2])
-        rows, columns = (near & (found["label"] == tracks["label"][:, None])).nonzero()
-
-        variance = variance.take(rows, 0) + found["box_variance"].take(columns, 0)
-        squares = motion.residuals(found["box"].take(columns, 0), box.take(rows, 0)) ** 2 / variance
-        # Student's distribution, as detectors make large errors now and then.
-        cost = (TAIL + 2) / 2 * np.log1p((squares[:, 0] + squares[:, 1]) / TAIL)
-        cost += np.log1p(squares[:, 2:] / 3) @ SHAPE
-        cost += np.log(variance[:, 0] * variance[:, 1] / self._length**4) / 2
-        belief = tracks["belief"] - MISS * (tracks["misses"] - 1)
-        cost += np.minimum(BELIEF_COST * np.logaddexp(0, -belief), MOST_DOUBT).take(rows)
-        gains = np.zeros(near.shape)
-        gains[rows, columns] = np.maximum(GATE - cost, 0)
+        rows, columns, costs = self._filters.costs(found.boxes, found.labels, self._length)
+        gains = np.zeros((len(self._tracks), len(found.boxes)))
+        gates = [self._judges[n].gate(s) for n, s in zip(found.names, found.scores, strict=True)]
+        doubts = [track.doubt for track in self._tracks]
+        costs += np.array(doubts).take(rows)
+        gains[rows, columns] = np.maximum(np.array(gates).take(columns) - costs, 0)
         return best_pairs(gains)
 
-    def _learn_outcomes(self, rows: np.ndarray) -> None:
-        tracks = self._tracks
-        seen = np.zeros(len(tracks), bool)
-        seen[rows] = True
-        recent = tracks["misses"] == 1
-        new = recent & (tracks["hits"] == 1)
-        for rate, which in ((self._repeats, recent), (self._starts, new)):
-            rate.learn(tracks["last_score"][which].tolist(), seen[which].tolist())
-        ended = (tracks["belief"] > 2) & ~recent & (seen | (tracks["unseen"] > self.max_age))
-        for row in ended.nonzero()[0]:
-            gap = min(tracks["misses"][row] - 1, MOST_COASTED)
-            self._gaps[1 : gap + 1] += 1
-            self._returns[1 : gap + 1] += seen[row]
+    def _continue(self, found: _Found, step: float) -> set[int]:
+        """Gives the tracks their boxes, and returns the rows of those that were taken."""
+        rows, columns = self._match(found)
+        column_of = dict(zip(rows.tolist(), columns.tolist(), strict=True))
+        yaws, found_yaws = self._filters.boxes[:, 6].tolist(), found.boxes[:, 6].tolist()
+        settled = []
+        for row, track in enumerate(self._tracks):
+            if (column := column_of.get(row)) is None:
+                self._judges[track.name].miss(track, step)
+                continue
+            if track.hits > 2 and not track.misses:
+                settled.append(row)
+            self._judges[track.name].hit(track, found.scores[column])
+            track.own_velocity = found.velocities[column]
+            track.vote(forwards=math.cos(found_yaws[column] - yaws[row]) > 0)
+        self._filters.correct(rows, found.boxes.take(columns, 0), settled)
+        self._boxes_followed += len(settled)
+        return set(column_of.values())
 
-    def _continue(self, rows: np.ndarray, found: np.ndarray) -> None:
-        tracks = self._tracks.take(rows)
-        before = tracks["surprise"].copy()
-        motion.correct(tracks, found["box"], found["box_variance"])
-        steady = (tracks["misses"] == 1) & (tracks["hits"] > 3)
-        self._noise.learn(tracks["label"][steady], before[steady], tracks["surprise"][steady])
-        self._take_velocities(tracks, found["own_velocity"])
+    def _drop_lost(self) -> None:
+        kept = []
+        for row, track in enumerate(self._tracks):
+            if track.unseen > self.max_age or track.hits < min(track.misses, 3):
+                self._judges[track.name].end_gap(track, returned=False)
+            else:
+                kept.append(row)
+        if len(kept) < len(self._tracks):
+            self._tracks = [self._tracks[row] for row in kept]
+            self._filters.keep(kept)
 
-        yaw = tracks["box"][:, 6]
-        votes = tracks["forwards"] + np.sign(np.cos(found["box"][:, 6] - yaw))
-        yaw += np.pi * (votes < 0)
-        tracks["forwards"] = np.minimum(np.abs(votes), 10)
-
-        doubt = np.log((1.02 - self._repeats(found["score"])) / (1.02 - self._repeats.best))
-        belief = tracks["belief"] - MISS * np.minimum(tracks["misses"] - 1, 3)
-        tracks["belief"] = np.minimum(belief + np.maximum(HIT - doubt, LEAST_HIT), MOST_BELIEF)
-        tracks["hits"] += 1
-        tracks["score"] += (found["score"] - tracks["score"]) / np.minimum(tracks["hits"], 10)
-        tracks["last_score"] = found["score"]
-        tracks["misses"] = tracks["unseen"] = 0
-        self._tracks.put(rows, tracks)
-
-    def _take_velocities(self, tracks: np.ndarray, velocities: np.ndarray) -> None:
-        unknown = np.isnan(velocities)
-        if self._pose is not None and not unknown.all():
-            motion.correct_velocities(tracks, velocities, (0.1 * self._speed) ** 2)
-        tracks["own_velocity"] = np.where(unknown, 0, velocities)
-
-    def _start(self, found: np.ndarray) -> None:
-        """Adds the new tracks, and drops those that were missed for too long."""
-        tracks = self._tracks
-        patient = (tracks["hits"] > 2) | (tracks["misses"] <= tracks["hits"] + NEW_MISSES)
-        tracks = self._tracks = tracks.compress(patient & (tracks["unseen"] <= self.max_age))
-        if not len(found):
+    def _start(self, found: _Found, taken: set[int]) -> None:
+        columns = [column for column in range(len(found.boxes)) if column not in taken]
+        if not columns:
             return
-        found["id"], found["hits"], found["forwards"] = -1, 1, 1
-        chance = self._starts(found["score"])
-        found["belief"] = np.log(chance / (1 - chance))
-        found["rate_variance"] = self._in_speeds(FIRST_RATE) ** 2
-        self._take_velocities(found, found["own_velocity"].copy())
+        boxes = found.boxes.take(columns, 0)
+        tracks = []
+        for column in columns:
+            name, score = found.names[column], found.scores[column]
+            tracks.append(self._judges[name].start(name, score, found.velocities[column]))
+        rates = np.zeros((len(tracks), 2))
         if self._pose is None:
-            found["rate"][:, :2] = found["own_velocity"] + self._flow(found["box"][:, :2])
-        self._tracks = np.concatenate([tracks, found], dtype=_TRACK)
+            rates = _velocities_or_zero(tracks) + self._flow(boxes)
+        self._filters.add(boxes, found.labels.take(columns), rates, self._speed)
+        self._tracks += tracks
 
-    def _flow(self, places: np.ndarray) -> np.ndarray:
-        """(N, 2) how the sensor's own motion seems to move things there, by the tracks nearby."""
-        tracks = self._tracks
-        offsets = (places[:, None] - tracks["box"][:, :2]) / (4 * self._length)
-        weights = ((tracks["hits"] > 2) & (tracks["misses"] < 3)) / (1 + (offsets**2).sum(2))
-        flows = tracks["rate"][:, :2] - tracks["own_velocity"]
-        return weights @ flows / (weights.sum(1, keepdims=True) + FLOW)
+    def _flow(self, boxes: np.ndarray) -> np.ndarray:
+        """(N, 2) how the sensor's own motion seems to move such boxes, by the tracks near them."""
+        rows = [row for row, t in enumerate(self._tracks) if t.hits > 2 and t.misses < 3]
+        offsets = boxes[:, None, :2] - self._filters.boxes.take(rows, 0)[:, :2]
+        weights = 1 / (1 + np.square(offsets).sum(2) / (4 * self._length) ** 2)
+        own = _velocities_or_zero([self._tracks[row] for row in rows])
+        flows = self._filters.rates.take(rows, 0)[:, :2] - own
+        return weights @ flows / (weights.sum(1, keepdims=True) + 0.3)  # far ones say little
 
     def _report(self, scored: bool) -> Boxes:
-        tracks = self._tracks
-        chance = 1 / (1 + np.exp(-tracks["belief"]))
-        back = (self._returns / self._gaps).take(tracks["misses"], mode="clip")
-        variance, box = tracks["box_variance"], tracks["box"]
-        placed = variance[:, 0] + variance[:, 1] < COAST**2 * box[:, 3] * box[:, 4]
-        carried = (chance * back > RETURN) & placed & (tracks["id"] >= 0)
-        rows = ((chance >= self.min_confidence) & ((tracks["misses"] == 0) | carried)).nonzero()[0]
-        for row in rows[tracks["id"][rows] < 0]:
-            tracks["id"][row] = self._next_id
-            self._next_id += 1
-        boxes = box.take(rows, 0)
-        boxes[:, 6] = wrap_angle(boxes[:, 6])
-        classes = list(self._labels)
-        names = [classes[label] for label in tracks["label"][rows].tolist()]
-        scores = tracks["score"][rows] if scored else None
-        return Boxes(boxes, names, scores, tracks["rate"][rows, :2], tracks["id"][rows])
+        placed = self._filters.are_placed()
+        rows = [
+            row
+            for row, track in enumerate(self._tracks)
+            if track.confidence >= self.min_confidence
+            and (
+                not track.misses or (placed[row] and self._judges[track.name].is_still_there(track))
+            )
+        ]
+        tracks = [self._tracks[row] for row in rows]
+        for track in tracks:
+            if track.id < 0:
+                track.id = next(self._ids)
+        boxes = self._filters.boxes.take(rows, 0)
+        boxes[:, 6] = wrap_angle(boxes[:, 6] + [math.pi * (track.forwards < 0) for track in tracks])
+        return Boxes(
+            boxes,
+            [track.name for track in tracks],
+            np.array([track.score for track in tracks]) if scored else None,
+            self._filters.rates.take(rows, 0)[:, :2],
+            np.array([track.id for track in tracks]),
+        )
 
 
-SHAPE = np.array([2.0, 2, 2, 2, 1])
-MOST_DOUBT = 2.0
-NEW_MISSES = 0
-
-
-def _sizes(boxes: np.ndarray) -> np.ndarray:
-    """(N, 7) what the errors in each value are measured by."""
-    sizes = boxes.take([3, 3, 5, 3, 4, 5, 6], 1)
-    sizes[:, :2] = np.sqrt(boxes[:, 3:4] * boxes[:, 4:5])
-    sizes[:, 6] = 1
-    return sizes
+def _velocities_or_zero(tracks: list[Track]) -> np.ndarray:
+    """(T, 2) those that the detector last gave."""
+    values = [0 if math.isnan(value) else value for t in tracks for value in t.own_velocity]
+    return np.array(values).reshape(-1, 2)
 
 
 def _check_boxes(boxes: Boxes) -> None:
