@@ -17,6 +17,7 @@ _COMMANDS = {
     "train": "train the model of a config",
     "test": "score a checkpoint",
     "predict": "find boxes or point labels in clouds",
+    "score-tracks": "score tracks against labels that have ids",
     "show": "draw a cloud with its boxes or labels",
     "export": "write a trained model as a torch.export or ONNX file",
     "convert": "turn a checkpoint of mmdetection3d or Pointcept into one of ours",

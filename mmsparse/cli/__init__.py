@@ -8,4 +8,5 @@ from mmsparse.cli.errors import guarded
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
     rest = [argument for argument in arguments if argument != "--debug"]
-    return guarded(lambda: import_module(f"mmsparse.cli.{name}").main(rest), "--debug" in arguments)
+    module = f"mmsparse.cli.{name.replace('-', '_')}"
+    return guarded(lambda: import_module(module).main(rest), "--debug" in arguments)
