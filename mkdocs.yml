@@ -55,6 +55,8 @@ nav:
       - Licence: license.md
   - Your own clouds:
       - own_data.md
+      - loop.md
+      - recordings.md
       - predicting.md
       - labelling_tools.md
       - formats.md

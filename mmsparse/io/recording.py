@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mmsparse.io.cloud import PointCloud
 from mmsparse.io.cloud_message import cloud_of_message
 from mmsparse.io.limits import blaming
@@ -152,6 +150,8 @@ def _files_of(path: Path) -> tuple[list[Path], bool]:
         return [path], True
     if not _has_metadata(path):
         return _parts(path), False
+    import yaml
+
     with blaming(path / _METADATA, "a ROS 2 bag's metadata"):
         listed = yaml.safe_load(read_text(path / _METADATA))[_INFORMATION]["relative_file_paths"]
         files = [path / Path(name).name for name in listed]

@@ -164,7 +164,7 @@ def test_a_folders_tables(tmp_path, files, stamps):
 
 
 def test_names_that_are_stamps(tmp_path):
-    clouds = folder_of(tmp_path, {"path.tum": tum([0, 2])}, map(str, STAMPS))
+    clouds = folder_of(tmp_path, {"path.tum": tum([0, 2])}, (f"top_{at}" for at in STAMPS))
     np.testing.assert_allclose(Timeline(clouds[0], tmp_path / "path.tum").poses, POSES, atol=1e-9)
 
 

@@ -23,7 +23,7 @@ from mmsparse.datasets.folder.file_kinds import (
     untagged,
 )
 from mmsparse.datasets.folder.tool_labels import REVIEWED, set_aside_unchecked, share_labels
-from mmsparse.io import POINT_SUFFIXES, scene_folders
+from mmsparse.io import POINT_SUFFIXES, is_recording, scene_folders
 from mmsparse.io.box_exports import cloud_folder
 from mmsparse.io.class_lists import read_class_list
 from mmsparse.io.prediction_record import PREDICTIONS_RECORD, PredictionRecord
@@ -33,10 +33,11 @@ from mmsparse.utils.files import StrPath
 MAX_FILES = 2_000_000
 NO_CLOUD = "labels without a cloud"
 _NAMED = 3  # files for each reason, in a summary
+_OF_SEQUENCES = "read only for tracks and sweeps"
 _OTHER_FOLDERS = {
     "calib": "calibrations",
     "ego_pose": "poses",
-    "earlier_sweeps": "sweeps",
+    "earlier_sweeps": _OF_SEQUENCES,
     "related_images": "pictures",
     "work_dirs": "training runs",
     "__macosx": "hidden",
@@ -116,7 +117,8 @@ def find_layout(data_root: StrPath) -> Layout:
         elif name.stem not in cloud_stems and (split := split_listed_by(root / name)):
             layout.split_lists[root / name] = split
         elif is_note(name):
-            layout.left_out[root / name] = "notes"
+            is_timeline = name.stem.lower() in ("poses", "times")
+            layout.left_out[root / name] = _OF_SEQUENCES if is_timeline else "notes"
         else:
             kinds[name] = kind_of(root, name)
     _adopt(layout, _pair(layout, kinds))
@@ -182,6 +184,8 @@ def _files(root: Path, left_out: LeftOut) -> list[Path]:
                 continue
             if path.name[0] == ".":
                 left_out[path] = "hidden"
+            elif path.suffix.lower() not in SUFFIXES and is_recording(path):
+                left_out[path] = "recordings (give them by name to extract or predict)"
             elif path.suffix.lower() not in SUFFIXES and not cloud_folder(path):
                 left_out[path] = f"{path.suffix.lower() or 'no suffix'} is no format that is read"
             else:

@@ -27,7 +27,8 @@ from mmsparse.utils.checks import check_sizes
 POSES, TIMES, SWEEPS_FOLDER = "poses", "times", "earlier_sweeps"
 USUAL_RATE = 10
 _LEVELS = 4  # of folders above a cloud, in which a table may name it
-_STAMP_NAME = re.compile(r"1\d{9}(\.\d+|\d{6}|\d{9})")  # seconds, micro- or nanoseconds since 1970
+# Ends in seconds, microseconds or nanoseconds since 1970.
+_STAMP_NAME = re.compile(r"(?:.*[_-])?(1\d{9}(?:\.\d+|\d{6}|\d{9}))")
 
 
 class Timeline:
@@ -121,8 +122,8 @@ class Timeline:
         for table in tables:
             if table.stamps and (table.files or table is not places):
                 return self._by_name(table, table.stamps)
-        if all(map(_STAMP_NAME.fullmatch, self.names)):
-            return [stamp_in(name) for name in self.names]
+        if all(named := [_STAMP_NAME.fullmatch(name) for name in self.names]):
+            return [stamp_in(match[1]) for match in named if match]
         fits = places and places.stamps and len(places.stamps) == len(self.names)
         return places.stamps if places and fits else None
 
