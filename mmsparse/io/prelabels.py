@@ -6,17 +6,47 @@ keeps tags, and otherwise in a record beside the label files.
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
-from mmsparse.io.text import composed
+from mmsparse.io.text import bare, composed, read_text
 from mmsparse.utils.files import append_line
 
 PRELABEL_TAG = "prelabel"
 PRELABELS_RECORD = ".mmsparse-prelabels.json"
+REVIEWED = "reviewed.txt"
 _DECIMALS = 2  # that CVAT keeps
+
+
+class Reviews:
+    """The user's lists of clouds whose pre-labels are right. A line is a name, path or pattern."""
+
+    def __init__(self, lists: Iterable[Path]) -> None:
+        self._lines = {
+            path.absolute(): {
+                bare(line).replace("\\", "/").removeprefix("./")
+                for line in read_text(path).splitlines()
+            }
+            for path in lists
+        }
+        self._patterns = {path: [x for x in own if "*" in x] for path, own in self._lines.items()}
+
+    def accepting(self, cloud: Path, labels: Path) -> Path | None:
+        """A list that names `cloud`, and lies in a folder above it or above its `labels`."""
+        cloud, labels = cloud.absolute(), labels.absolute()
+        for path, lines in self._lines.items():
+            names = {cloud.stem, cloud.name}
+            if path.parent in cloud.parents:
+                names.add(cloud.relative_to(path.parent).as_posix())
+            elif path.parent not in labels.parents:
+                continue
+            patterns = self._patterns[path]
+            if names & lines or any(fnmatchcase(name, one) for one in patterns for name in names):
+                return path
+        return None
 
 
 def mark_of_boxes(boxes: np.ndarray, names: Sequence[str]) -> str:

@@ -113,6 +113,18 @@ def test_a_tools_folder_is_prelabelled_in_place_around_the_users_labels(models, 
     assert [Path(name).stem for name, _ in ranking("site")] == ["3", "0", "deep_2"]
 
 
+def test_a_review_neither_loses_its_labels_nor_accepts_later_ones(models, capsys):
+    assert predict(models[0], "new", "--format=sustech", "-o", "site") == 0
+    save(Path("site/label/reviewed.txt"), "3\n")
+    assert predict(models[0], "site", "--format=sustech", "-o", "site", "--min-score=1") == 0
+    assert [len(read_boxes(f"site/label/{name}.json")) for name in ("0", "3")] == [0, 4]
+    assert [frame.name for frame in find_layout("site").frames if frame.boxes] == ["lidar/3.pcd"]
+    save(Path("site/reviewed.txt"), "*")
+    assert predict(models[0], "new", "--format=cvat", "-o", "site/round2") == 1
+    assert "would accept the new pre-labels" in capsys.readouterr().err
+    assert not list(Path("site/round2").rglob("*.pcd*"))
+
+
 def test_point_labels_go_to_labelcloud_and_back(models, capsys):
     assert predict(models[1], "new", "--format=cvat") == 1
     assert predict(models[1], "new", "--format=labelcloud") == 0

@@ -22,12 +22,12 @@ from mmsparse.datasets.folder.file_kinds import (
     split_listed_by,
     untagged,
 )
-from mmsparse.datasets.folder.tool_labels import REVIEWED, set_aside_unchecked, share_labels
+from mmsparse.datasets.folder.tool_labels import set_aside_unchecked, share_labels
 from mmsparse.io import POINT_SUFFIXES, is_recording, scene_folders
 from mmsparse.io.box_exports import cloud_folder
 from mmsparse.io.class_lists import read_class_list
 from mmsparse.io.prediction_record import PREDICTIONS_RECORD, PredictionRecord
-from mmsparse.io.prelabels import PRELABELS_RECORD
+from mmsparse.io.prelabels import PRELABELS_RECORD, REVIEWED
 from mmsparse.utils.files import StrPath
 
 MAX_FILES = 2_000_000

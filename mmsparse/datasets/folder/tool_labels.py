@@ -2,22 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmsparse.datasets.folder.file_kinds import plain_stem
 from mmsparse.io import box_exports
 from mmsparse.io.box_json import load_json
 from mmsparse.io.labelling.in_place import mark_of_file
-from mmsparse.io.prelabels import mark_of_boxes, recorded_marks
-from mmsparse.io.text import bare, read_text
+from mmsparse.io.prelabels import REVIEWED, Reviews, mark_of_boxes, recorded_marks
 
 if TYPE_CHECKING:
-    from mmsparse.datasets.folder.layout import Frame, Layout
+    from mmsparse.datasets.folder.layout import Layout
 
-REVIEWED = "reviewed.txt"
 UNEDITED = f"unedited pre-labels (name the cloud in {REVIEWED} to accept them, or * for all)"
 UNTOUCHED = "no boxes, which the tool also exports for a cloud that nobody has opened"
 
@@ -39,7 +35,7 @@ def share_labels(layout: "Layout", files: Sequence[Path]) -> None:
 
 def set_aside_unchecked(layout: "Layout", lists: Sequence[Path]) -> None:
     """Takes from the frames the labels that nobody has made or checked. `lists` are `REVIEWED`."""
-    marks_in, is_reviewed = functools.cache(recorded_marks), _reviewed(lists)
+    marks_in, reviews = functools.cache(recorded_marks), Reviews(lists)
     for frame in layout.frames:
         for files in (frame.boxes, frame.point_labels):
             for path in list(files):
@@ -47,7 +43,7 @@ def set_aside_unchecked(layout: "Layout", lists: Sequence[Path]) -> None:
                     reason = _doubt(path, frame.cloud, marks_in(path.parent).get(path.name))
                 except (OSError, ValueError):  # named when the labels are read
                     continue
-                if reason and not is_reviewed(frame):
+                if reason and not reviews.accepting(frame.cloud, path):
                     files.remove(path)
                     frame.why_unlabelled = reason
 
@@ -65,23 +61,3 @@ def _doubt(path: Path, cloud: Path, recorded: set[str] | None) -> str | None:
         return UNTOUCHED
     mark = mark_of_boxes([row.box for row in found.rows], [row.name for row in found.rows])
     return UNEDITED if mark in found.marks else None
-
-
-def _reviewed(lists: Sequence[Path]) -> Callable[["Frame"], bool]:
-    """A list is for the clouds under its folder. A line is a name, a path or a pattern."""
-    lines = {
-        path.parent: {bare(line).replace("\\", "/") for line in read_text(path).splitlines()}
-        for path in lists
-    }
-    patterns = {folder: [line for line in own if "*" in line] for folder, own in lines.items()}
-
-    def is_reviewed(frame: "Frame") -> bool:
-        for folder in lines.keys() & set(frame.cloud.parents):
-            names = {plain_stem(frame.cloud), frame.cloud.name}
-            names.add(frame.cloud.relative_to(folder).as_posix())
-            matches = (fnmatchcase(name, pattern) for pattern in patterns[folder] for name in names)
-            if names & lines[folder] or any(matches):
-                return True
-        return False
-
-    return is_reviewed

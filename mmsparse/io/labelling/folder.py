@@ -1,6 +1,7 @@
 """What the folders of all labelling tools have in common."""
 
 import colorsys
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from mmsparse.io.boxes import Boxes
 from mmsparse.io.cloud import PointCloud
 from mmsparse.io.fields import AXES, COLOURS
 from mmsparse.io.points import POINT_SUFFIXES, read_points
+from mmsparse.io.prelabels import REVIEWED, Reviews
 from mmsparse.utils.files import StrPath
 
 Folder = TypeVar("Folder", bound="ToolFolder")
@@ -48,6 +50,9 @@ class ToolFolder(ABC):
         there = (self.folder / self.cloud_folder).glob("[!.]*")
         self._old_clouds = {p.stem: p for p in there if p.suffix.lower() in POINT_SUFFIXES}
         self._added: set[str] = set()
+        above = Path(os.path.abspath(self.folder)).parents
+        lists = (*self.folder.rglob(REVIEWED), *(folder / REVIEWED for folder in above))
+        self._reviews = Reviews(filter(os.path.isfile, lists))
         self._open()
 
     def __enter__(self: Folder) -> Folder:
@@ -81,8 +86,14 @@ class ToolFolder(ABC):
             raise ValueError(f"{name}: the class {min(unknown)} is not among the folder's classes")
         if name.casefold() in self._added or Path(name).name != name:
             raise ValueError(f"{name}: each frame needs a file name of its own")
-        if (path := self._old_clouds.get(name)) is None:
-            path, shift = self.folder / self.cloud_folder / f"{name}.pcd", _shift(cloud.xyz)
+        if (boxes is not None or labels is not None) and (review := self._review_of(name)):
+            raise FileExistsError(
+                f"{review} would accept the new pre-labels of {name} unseen: keep it to the clouds "
+                "that you have checked, or choose an --out that it does not cover"
+            )
+        path = self._cloud(name)
+        if name not in self._old_clouds:
+            shift = _shift(cloud.xyz)
             pcd.write_cloud(path, _for_tools(cloud, shift))
         else:
             shift = _shift_of_copy(path, cloud)
@@ -95,8 +106,20 @@ class ToolFolder(ABC):
         return self._label(path, boxes, labels) or path
 
     def has_own_labels(self, name: str) -> bool:
-        """Whether the frame `name` has labels here that someone made or corrected."""
+        """Whether the frame `name` has labels here that someone made, corrected or reviewed."""
         return False
+
+    def _cloud(self, name: str) -> Path:
+        return self._old_clouds.get(name) or self.folder / self.cloud_folder / f"{name}.pcd"
+
+    def _review_of(self, name: str) -> Path | None:
+        places = self._label_files(name) or [self._cloud(name)]
+        cloud = Path(os.path.abspath(self._cloud(name)))
+        return next(filter(None, (self._reviews.accepting(cloud, one) for one in places)), None)
+
+    def _label_files(self, name: str) -> list[Path]:
+        """Where a frame's boxes are, and then its point labels, if the tool edits them in place."""
+        return []
 
     @abstractmethod
     def _open(self) -> None:

@@ -3,7 +3,6 @@
 import json
 import math
 import shlex
-from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +30,9 @@ class _InPlace(ToolFolder):
         files = self._label_files("any")
         self._marks = {file.parent: recorded_marks(file.parent) for file in files}
 
-    @abstractmethod
-    def _label_files(self, name: str) -> list[Path]:
-        """Where a frame's boxes are, and then its point labels."""
-
     def has_own_labels(self, name: str) -> bool:
-        return any(map(self._is_own, self._label_files(name)))
+        counts = Path.exists if self._review_of(name) else self._is_own
+        return any(map(counts, self._label_files(name)))
 
     def _is_own(self, path: Path) -> bool:
         marks = self._marks[path.parent].get(path.name)
