@@ -8,6 +8,8 @@ from mmsparse.config.schema import build_section
 from mmsparse.engine import load_checkpoint
 from mmsparse.models import Batch
 
+POINT_BRANCH = {"model.point_branch": dict(type="PointBranch"), "model.aligned": True}
+
 
 def cloud(count, width=4):
     """Crowded about the origin, with some points outside the toy detectors' range."""
@@ -21,7 +23,7 @@ def save_lively(config, path):
     torch.manual_seed(0)
     model = build_section("model", config.model).eval()
     batch = Batch.pack([{"points": cloud(3000, model.in_channels)}])
-    voxels = model.prepare(batch).voxels
+    inputs = model.prepare(batch)
     for module in model.modules():
         if hasattr(module, "momentum"):
             module.momentum = 1.0
@@ -29,7 +31,8 @@ def save_lively(config, path):
             torch.nn.init.normal_(module.weight, std=0.7 / module.weight[0].numel() ** 0.5)
             torch.nn.init.constant_(module.bias, -0.5)
     with torch.no_grad():
-        model.train()(voxels)  # gives the norms their statistics
+        model.train()  # a pass gives the norms their statistics
+        model.logits(inputs) if hasattr(model, "logits") else model(inputs.voxels)
     save_checkpoint(path, {"config": config.source, "state_dict": model.state_dict()})
     return path
 

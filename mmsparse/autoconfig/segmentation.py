@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmsparse.autoconfig.start import Start
-from mmsparse.autoconfig.survey import Survey, spread, survey, warn_of
+from mmsparse.autoconfig.survey import RETURN_FIELDS, Survey, spread, survey, warn_of
 from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
 from mmsparse.autoconfig.units import stated_unit
 from mmsparse.config import tree
@@ -91,8 +91,9 @@ def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Propo
 
     points = sum(cloud.size for cloud in found.clouds)
     per_sample = points * 0.8 / len(set(data.train.ids))
-    batch_size = int(np.clip(round(20_000 / per_sample), 2, 8))
-    epochs = TRAINED_POINTS / per_sample / len(data.train)
+    batch_size = int(np.clip(round(25_000 / per_sample), 2, 8))
+    # A survey's samples are thinned, so they are quicker, and they vary more.
+    epochs = TRAINED_POINTS * (3 if "terrain" in placing else 1) / per_sample / len(data.train)
     epochs = int(max(min(epochs, 2000 * batch_size / len(data.train)), 10))
 
     rows = [f"    {tree.quote(name)}: {literal(value)}," for name, value in label_values.items()]
@@ -243,7 +244,8 @@ def _preview(found: Survey, names: dict[Any, str]) -> dict:
     frame = max(found.filled(), key=lambda cloud: len(cloud.found.counts)).frame
     cloud = found.reader.cloud(frame)
     present, labels = np.unique(found.reader.point_values(frame, cloud), return_inverse=True)
-    return {"cloud": cloud, "labels": labels, "class_names": [names[v] for v in present.tolist()]}
+    class_names = [names[v] for v in present.tolist()]
+    return {"cloud": cloud, "labels": labels, "class_names": class_names, "title": frame.name}
 
 
 def _weighted(section: dict[str, Any]) -> dict[str, Any]:
@@ -263,18 +265,24 @@ def _pipeline(settings: dict[str, Any]) -> list[str]:
     steps = [
         'dict(type="RandomFlip", y=0.5)',
         'dict(type="RandomRotate", angle_range=[-3.1416, 3.1416])',
-        'dict(type="RandomScale", scale_range=[0.9, 1.1])',
     ]
+    if "block_size" in settings:  # a block comes with its surroundings
+        steps.insert(0, f'dict(type="RandomBlock", size={0.8 * settings["block_size"]:g})')
     if not settings.get("terrain"):
-        return [*steps, 'dict(type="ShufflePoints")']
-    metre, scales = 1 / settings["unit"], list(settings["fields"].values())
+        scale = 'dict(type="RandomScale", scale_range=[0.9, 1.1])'
+        return [*steps, scale, 'dict(type="ShufflePoints")']
+    metre, fields = 1 / settings["unit"], list(enumerate(settings["fields"].items(), 3))
+    local = [column for column, (_, scale) in fields if scale == LOCAL]
+    returns = [column for column, (name, _) in fields if name in RETURN_FIELDS]
     return [
-        'dict(type="RandomThin", least=0.2)',
         *steps,
-        f'dict(type="RandomTilt", slope=0.3, above={2 * metre:.3g})',
+        'dict(type="RandomThin", least=0.05)',
+        f'dict(type="RandomStretch", above={2 * metre:.3g})',
+        f'dict(type="RandomTilt", slope=0.5, above={2 * metre:.3g})',
         f'dict(type="RandomWaves", height={0.15 * metre:.3g}, '
-        f"lengths=[{4 * metre:.3g}, {40 * metre:.3g}])",
-        *(f'dict(type="BlurField", column={at})' for at, s in enumerate(scales, 3) if s == LOCAL),
+        f"lengths=[{4 * metre:.3g}, {40 * metre:.3g}], banks={2 * metre:.3g})",
+        *[f'dict(type="BlurFields", columns={local}, probability=0.5)'] * bool(local),
+        *[f'dict(type="BlurFields", columns={returns}, probability=0.3)'] * bool(returns),
     ]
 
 

@@ -25,7 +25,7 @@ FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation
 PROBED_CLOUDS = 50  # looked at for a field of labels
 _UNNAMED = (".npy", ".txt", ".xyz", ".csv", ".tsv", ".asc", ".pts")  # columns may have no names
 _LABEL_FIELD = re.compile("|".join([*LABEL_FIELDS, r"segment\d+"]))  # as ScanNet's segment20
-_COUNTS = ("return_number", "number_of_returns")  # which mean the same in every file
+RETURN_FIELDS = ("return_number", "number_of_returns")  # which mean the same in every file
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Survey:
             if None in tops or not live or name == self.reader.encoding.label_field:
                 continue
             if any(name in cloud.varied for cloud in self.clouds):
-                alike = max(live) <= 4 * min(live) or name in _COUNTS
+                alike = max(live) <= 4 * min(live) or name in RETURN_FIELDS
                 scales[name] = _full_scale(max(live)) if alike else PER_CLOUD
         return scales | self._normals()
 

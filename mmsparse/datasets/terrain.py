@@ -5,6 +5,8 @@ morphological filter" (2013), but on what is left when the slope is taken away. 
 wider than any window are known by their walls. Lengths are in metres, and a cell is a metre wide.
 """
 
+from itertools import product
+
 import numpy as np
 from scipy import ndimage, sparse, special
 
@@ -24,6 +26,7 @@ ROUGHNESS, STEEPNESS = 0.15, 0.15  # a window of radius r may take ROUGHNESS + r
 WALL = 2.0  # a step this high between two cells
 WIDEST_ROOF = 200
 STOREYS = 4  # of roofs that rise from other roofs
+EDGE, IN_LINE = 6, 0.12  # how far ground is followed to an edge, and how straight it must go on
 NEARBY = 48  # the radius in which a field's values are compared
 PIT = 1.5  # a point this far below all around it is noise
 
@@ -75,6 +78,8 @@ def _ground(xyz: np.ndarray, sheet: Sheet) -> np.ndarray:
             if not roofs.any():
                 break
         slope = _refined(_planes(places, z, ground), places, z, ground, (8, 4))
+    for _ in range(EDGE):
+        ground |= usable & (_in_line(z, ground) | _in_line(level, ground))
     return _refined(slope, places, z, ground, (2, 1, 1, 0))
 
 
@@ -105,16 +110,19 @@ def _roofs(z: np.ndarray, ground: np.ndarray, gaps: np.ndarray) -> np.ndarray:
 
     `gaps` has each cell's distance from one with a point. Across a gap a wall must be higher.
     """
-    heights, cells = nearest_filled(z, ground).ravel(), np.arange(z.size).reshape(z.shape)
+    cells = np.arange(z.size).reshape(z.shape)
+    source = nearest_filled(cells, ground).ravel()
+    heights = z.ravel()[source]
     a = np.concatenate([cells[:-1].ravel(), cells[:, :-1].ravel()])
     b = np.concatenate([cells[1:].ravel(), cells[:, 1:].ravel()])
     gap, step = gaps.ravel()[a] + gaps.ravel()[b], heights[a] - heights[b]
-    inside = gap < 2 * RIM - 2
-    joined = inside & (np.abs(step) < WALL + gap / 2)
+    joined = (gap <= 4) & (np.abs(step) < WALL)
     links = sparse.coo_array((np.ones(joined.sum(), bool), (a[joined], b[joined])), (z.size,) * 2)
     count, surface = sparse.csgraph.connected_components(links, directed=False)
+    surface = surface[source]  # a gap belongs to the surface beside it
 
-    walls = np.flatnonzero(inside & (surface[a] != surface[b]))
+    sheer = (gap < 2 * RIM - 2) & (np.abs(step) >= WALL + gap / 2)
+    walls = np.flatnonzero(sheer & (surface[a] != surface[b]))
     a, b, step = a[walls], b[walls], step[walls]
     # A terrace and a roof that the data's edge cuts look alike, but for the height of the wall.
     down = np.bincount(surface[np.where(step > 0, a, b)], (np.abs(step) / 8).clip(1, 4), count)
@@ -127,6 +135,16 @@ def _roofs(z: np.ndarray, ground: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     for index in np.flatnonzero(raised):
         raised[index] = all(span.stop - span.start <= WIDEST_ROOF for span in spans[index] or ())
     return raised[surface]
+
+
+def _in_line(z: np.ndarray, ground: np.ndarray) -> np.ndarray:
+    """Cells that go straight on from the ground, as the edges that opening cuts off do."""
+    heights, votes = np.where(ground, z, np.nan), np.zeros(z.shape, np.int8)
+    for step in product((-1, 0, 1), repeat=2):
+        if any(step):
+            before = np.roll(heights, step, (0, 1))
+            votes += np.abs(z - 2 * before + np.roll(before, step, (0, 1))) < IN_LINE
+    return votes >= 2
 
 
 def _planes(places: np.ndarray, z: np.ndarray, ground: np.ndarray) -> np.ndarray:

@@ -41,6 +41,7 @@ from mmsparse.models.roi_heads.keypoint_pooling import KeypointPooling
 from mmsparse.models.roi_heads.pooling import RoIPooling
 from mmsparse.models.roi_heads.voxel_pooling import VoxelPooling
 from mmsparse.models.segmentors.heads import LinearHead, SegmentationHead
+from mmsparse.models.segmentors.point_branch import PointBranch
 from mmsparse.models.segmentors.voxel_segmentor import VoxelSegmentor
 from mmsparse.models.task_modules.anchor_assigner import Matches, MaxIoUAssigner
 from mmsparse.models.task_modules.box_coding import DeltaBoxCoder
@@ -94,6 +95,7 @@ __all__ = [
     "PeakAssigner",
     "PillarEncoder",
     "Pillars",
+    "PointBranch",
     "PointTransformer",
     "PointTransformerV3",
     "ProposalSampler",

@@ -5,6 +5,7 @@ import pytest
 import torch
 from sparse_cases import random_tensor
 from torch.utils._pytree import tree_map
+from toy_checkpoints import POINT_BRANCH
 from toy_configs import MINKUNET, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse import nn
@@ -16,7 +17,15 @@ from mmsparse.registry import DATASETS, MODELS
 from mmsparse.sparse import SparseTensor
 from mmsparse.structures.batch import Batch
 
-configs = pytest.mark.parametrize("config", [detector, pointpillars, centerpoint, segmentor])
+
+def with_point_branch():
+    losses = [dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="DiceLoss")]
+    return segmentor(**POINT_BRANCH, model__decode_head=dict(type="LinearHead", losses=losses))
+
+
+configs = pytest.mark.parametrize(
+    "config", [detector, pointpillars, centerpoint, segmentor, with_point_branch]
+)
 
 
 def widened(value):

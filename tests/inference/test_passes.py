@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from toy_checkpoints import cloud, save_lively
+from toy_checkpoints import POINT_BRANCH, cloud, save_lively
 from toy_configs import centerpoint, detector, pointpillars, segmentor
 
 from mmsparse.datasets.encoding import Encoding
@@ -21,6 +21,7 @@ CONFIGS = {
     "pillars": pointpillars,
     "centerpoint": lambda: centerpoint(head=dict(velocity=True)),
     "minkunet": segmentor,
+    "point_branch": lambda: segmentor(**POINT_BRANCH),
     "centred": lambda: segmentor(model__centred=True),
 }
 every_model = pytest.mark.parametrize("name", CONFIGS)

@@ -42,8 +42,9 @@ class FolderDataset(LidarDataset):
             name in boxes and its index in point labels. All else is ignored.
         label_field: The field with the point labels, or None if they have files of their own.
         fields, recentre, block_size, skip_pits: See `Encoding`.
-        block_overlap, unit, terrain: Likewise, for segmentation. Outside "train", a block comes
-            with the points within `block_overlap` of it in its file, which have the label -1.
+        block_overlap, unit, terrain: Likewise, for segmentation. A block comes with the points
+            within `block_overlap` of it in its file: in "train" those of other training blocks,
+            and else all, with the label -1.
         sweeps: How many earlier clouds are moved into each, in detection. A point then ends with
             its age in seconds.
         poses: "none" for sweeps of a sensor that stands still. By default the folder's are used.
@@ -171,6 +172,7 @@ class FolderDataset(LidarDataset):
 
     def _use(self, pieces: list[tuple[PieceStore, int]]) -> None:
         self._pieces, self._stores = pieces, list(dict.fromkeys(store for store, _ in pieces))
+        self._in_use = set(pieces)
         cut = self._reader.encoding.block_size
         self.ids = [store.frame.name + (f" block {i}" if cut else "") for store, i in pieces]
 
@@ -209,11 +211,15 @@ class FolderDataset(LidarDataset):
         labels = self._values.labels(piece.values)
         if self._reader.task == DETECTION:
             return sample | {"boxes": piece.boxes, "labels": labels, "velocities": piece.velocities}
-        if self.split != "train" and self._reader.encoding.block_overlap:
-            around = store.surroundings(number, piece)
-            sample["points"] = np.concatenate([piece.points, around])
-            labels = np.pad(labels, (0, len(around)), constant_values=-1)
-        return sample | {"point_labels": labels}
+        parts = [(piece.points, labels)]
+        if self._reader.encoding.block_overlap:
+            for other, part in store.surroundings(number, piece):
+                if self.split != "train":  # each point is scored once
+                    parts.append((part.points, np.full(len(part.points), -1)))
+                elif (store, other) in self._in_use:
+                    parts.append((part.points, self._values.labels(part.values)))
+        points, labels = map(np.concatenate, zip(*parts, strict=True))
+        return sample | {"points": points, "point_labels": labels}
 
     def check(self) -> None:
         """Names unfit files, and classes that no label has, then builds the caches."""

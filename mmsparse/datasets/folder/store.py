@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 from mmsparse.datasets.cache import cache_dir, fingerprint, read_cache, write_cache
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import Piece, Reader
+from mmsparse.datasets.tiling import within_range
 from mmsparse.io.box_json import UnknownAngleUnit
 
 FORMAT_VERSION = 4
@@ -71,20 +73,22 @@ class PieceStore:
             raise ValueError(f"{self.frame.cloud} changed while it was in use; start again")
         return Piece(*(array.copy() for array in pieces[index]))
 
-    def surroundings(self, index: int, own: Piece) -> np.ndarray:
-        """(P, C) the points within `block_overlap` of the block `own`, from its origin."""
+    def surroundings(self, index: int, own: Piece) -> Iterator[tuple[int, Piece]]:
+        """The other blocks' numbers and their parts within `block_overlap` of the block `own`.
+
+        Those are measured from its origin.
+        """
         encoding, origins = self.reader.encoding, self.census().origins
         assert encoding.block_size and encoding.block_overlap
         low = own.points[:, :2].min(0) - encoding.block_overlap
         high = own.points[:, :2].max(0) + encoding.block_overlap
         reach = encoding.block_size + encoding.block_overlap
-        parts = [own.points[:0]]
-        for other in np.flatnonzero(np.abs(origins - own.origin)[:, :2].max(1) < reach).tolist():
-            if other != index:
-                points = self.piece(other).points
-                points[:, :3] += origins[other] - own.origin
-                parts.append(points[((points[:, :2] > low) & (points[:, :2] < high)).all(1)])
-        return np.concatenate(parts)
+        for number in np.flatnonzero(np.abs(origins - own.origin)[:, :2].max(1) < reach).tolist():
+            if number != index:
+                other = self.piece(number)
+                other.points[:, :3] += other.origin - own.origin
+                near = within_range(other.points, [*low, -np.inf, *high, np.inf])
+                yield number, own._replace(points=other.points[near], values=other.values[near])
 
     def _stored_census(self) -> Census | None:
         state = fingerprint(self.files)

@@ -11,10 +11,16 @@ from mmsparse.datasets.transforms.scene import (
     RandomScale,
     ShufflePoints,
 )
-from mmsparse.datasets.transforms.surveys import BlurField, RandomThin, RandomTilt, RandomWaves
+from mmsparse.datasets.transforms.surveys import (
+    BlurFields,
+    RandomStretch,
+    RandomThin,
+    RandomTilt,
+    RandomWaves,
+)
 
 __all__ = [
-    "BlurField",
+    "BlurFields",
     "DropColor",
     "FilterRange",
     "JitterObjects",
@@ -28,6 +34,7 @@ __all__ = [
     "RandomFlip",
     "RandomRotate",
     "RandomScale",
+    "RandomStretch",
     "RandomThin",
     "RandomTilt",
     "RandomWaves",

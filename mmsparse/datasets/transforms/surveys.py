@@ -30,10 +30,38 @@ class RandomTilt(Transform):
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         points = sample["points"] = sample["points"].copy()
-        angle, slope = rng.uniform(0, 2 * np.pi), rng.uniform(0, self.slope)
-        rise = slope * (points[:, 0] * np.cos(angle) + points[:, 1] * np.sin(angle))
+        rise = rng.uniform(0, self.slope) * _along(points, rng)
         room = (points[:, 2] - self.above).clip(0)
         points[:, 2] += rise.clip(-room * 0.8, room * 2)
+
+
+@TRANSFORMS.register_module()
+class RandomStretch(Transform):
+    """Makes what stands on the ground wider or narrower, and taller or lower.
+
+    It is for points whose z is their height above the ground. Low vegetation is classed by that
+    height, so it keeps it.
+
+    Args:
+        across: The lowest and highest factor for x and y.
+        upwards: Those for what lies higher than `above`.
+        above: Heights up to this stay.
+    """
+
+    def __init__(
+        self,
+        across: Sequence[float] = (0.8, 1.25),
+        upwards: Sequence[float] = (0.4, 1.4),
+        above: float = 2.0,
+    ) -> None:
+        self.across = check_interval("across", check_sizes("across", across, 2))
+        self.upwards = check_interval("upwards", check_sizes("upwards", upwards, 2))
+        (self.above,) = check_sizes("above", [above], 1)
+
+    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        points = sample["points"] = sample["points"].copy()
+        points[:, :2] *= rng.uniform(*self.across)
+        points[:, 2] += (points[:, 2] - self.above).clip(0) * (rng.uniform(*self.upwards) - 1)
 
 
 @TRANSFORMS.register_module()
@@ -43,19 +71,30 @@ class RandomWaves(Transform):
     Args:
         height: The largest typical distance. Each sample draws its own, mostly a small one.
         lengths: Of the shortest and the longest wave.
+        banks: The highest step in the ground that the estimate has rounded off. A third of the
+            samples get a few.
     """
 
-    def __init__(self, height: float = 0.15, lengths: Sequence[float] = (4.0, 40.0)) -> None:
-        (self.height,) = check_sizes("height", [height], 1)
+    def __init__(
+        self, height: float = 0.15, lengths: Sequence[float] = (4.0, 40.0), banks: float = 2.0
+    ) -> None:
+        self.height, self.banks = check_sizes("height and banks", [height, banks], 2)
         self.lengths = check_interval("lengths", check_sizes("lengths", lengths, 2))
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         points = sample["points"] = sample["points"].copy()
         height = self.height * rng.random() ** 2 * np.sqrt(2 / WAVES)
         for length in np.exp(rng.uniform(*np.log(self.lengths), WAVES)):
-            angle, phase = rng.uniform(0, 2 * np.pi, 2)
-            along = points[:, 0] * np.cos(angle) + points[:, 1] * np.sin(angle)
-            points[:, 2] += height * np.sin(2 * np.pi / length * along + phase)
+            points[:, 2] += height * np.sin(
+                2 * np.pi * (_along(points, rng) / length + rng.random())
+            )
+        if rng.random() < 1 / 3:
+            shortest = self.lengths[0]
+            apart, width = shortest * rng.uniform(1, 4), shortest * rng.uniform(0.2, 0.6)
+            past = (_along(points, rng) + apart * rng.random()) % apart - apart / 2
+            face, rounded = width * rng.uniform(0.05, 0.6), (past / width).clip(-1, 1)
+            error = (past / face).clip(-1, 1) - rounded
+            points[:, 2] += self.banks * rng.random() / 2 * error
 
 
 @TRANSFORMS.register_module()
@@ -63,39 +102,46 @@ class RandomThin(Transform):
     """Keeps a random share of the points, as a sparser scan would have.
 
     Args:
-        least: The smallest share. Each sample draws its own, and half keep over its square root.
+        least: The smallest share. Each sample draws its own, mostly a large one.
     """
 
-    def __init__(self, least: float = 0.2) -> None:
+    def __init__(self, least: float = 0.05) -> None:
         self.least = check_fraction("least", least)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         count = len(sample["points"])
-        kept = int(np.ceil(count * self.least ** rng.random()))
+        kept = int(np.ceil(count * self.least ** (rng.random() ** 2)))
         take_points(sample, rng.permutation(count)[:kept])
 
 
 @TRANSFORMS.register_module()
-class BlurField(Transform):
-    """Now and then mixes a field with noise, so that a model does not lean on it.
+class BlurFields(Transform):
+    """Now and then mixes fields with noise, so that a model does not lean on them.
 
     Args:
-        column: Of the points. The first field is 3. Its values lie from 0 to 1.
+        columns: Of the points. The first field is 3. Their values lie from 0 to 1.
         probability: How often. The noise then has a random share, up to all.
     """
 
-    def __init__(self, column: int = 3, probability: float = 0.5) -> None:
-        self.column = check_count("column", column, 3)
+    def __init__(self, columns: Sequence[int] = (3,), probability: float = 0.5) -> None:
+        self.columns = [check_count("columns", column, 3) for column in columns]
         self.probability = check_fraction("probability", probability)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         points = sample["points"]
-        if points.shape[1] <= self.column:
+        if points.shape[1] <= (last := max(self.columns, default=0)):
             raise ValueError(
-                f"BlurField needs column {self.column}, but points have {points.shape[1]} values"
+                f"BlurFields needs column {last}, but points have {points.shape[1]} values"
             )
         if rng.random() < self.probability:
             share = min(rng.uniform(0, 1.5), 1)
-            noise = rng.normal(rng.uniform(0.2, 0.8), rng.uniform(0, 0.2), len(points)).clip(0, 1)
+            values = points[:, self.columns]
+            noise = rng.normal(rng.uniform(0.2, 0.8), rng.uniform(0, 0.2), values.shape).clip(0, 1)
             sample["points"] = points.copy()
-            sample["points"][:, self.column] += share * (noise - points[:, self.column])
+            sample["points"][:, self.columns] = values + share * (noise - values)
+
+
+def _along(points: np.ndarray, rng: Generator) -> np.ndarray:
+    """(P,) how far each point lies in a random direction."""
+    angle = rng.uniform(0, 2 * np.pi)
+    return points[:, 0] * np.cos(angle) + points[:, 1] * np.sin(angle)
