@@ -18,15 +18,13 @@ from mmsparse.checkpoints.files import save_checkpoint
 from mmsparse.config.schema import build_section
 
 CLASSES = {"ground": 2, "vegetation": 5, "building": 6}
-# Its blocks, fields and terrain are as `init` writes them. The network is the least there can be,
-# so that what is measured is the work around it.
+# The least model that has a terrain, so that what is measured is the work around the network.
 MODEL = dict(
     type="VoxelSegmentor",
     classes=list(CLASSES),
-    voxel_size=[2, 2, 2],
-    in_channels=6,
+    voxel_size=[4, 4, 4],
+    in_channels=4,
     aligned=True,
-    point_branch=dict(type="PointBranch", channels=8, out_channels=8),
     backbone=dict(
         type="MinkUNet",
         stem_channels=8,
@@ -44,9 +42,9 @@ DATASET = dict(
     classes=list(CLASSES),
     label_values=CLASSES,
     label_field="classification",
-    fields={"intensity": "local", "return_number": 3, "number_of_returns": 4},
-    block_size=15.0,
-    block_overlap=8.0,
+    fields={"intensity": 2000},
+    block_size=10.0,
+    block_overlap=1.0,
     unit=1.0,
     terrain=True,
 )
@@ -74,8 +72,7 @@ def write_tile(path: Path, count: int, density: float) -> None:
 def measure(checkpoint: Path, tile: Path, device: str) -> tuple[float, float]:
     """The command's seconds of processor time on one thread, and its most memory in GB."""
     command = [sys.executable, "-m", "mmsparse", "predict", str(checkpoint), str(tile)]
-    command += ["--out", str(tile.with_name("out")), "--device", device, "--no-check"]
-    command += ["--confidence", "--height-above-ground"]
+    command += ["--out", str(tile.with_name("out")), "--device", device, "--height-above-ground"]
     process = subprocess.Popen(
         command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr
     )

@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from mmsparse.io import PointCloud
+from mmsparse.utils.columns import take_rows
 
 FURTHEST_BIN = 2**30
 WIDEST_WINDOW = 32  # bins; what lies around a window grows with its sides
@@ -90,15 +91,17 @@ class BinnedPoints:
         return np.floor(xyz[:, :2] / self._width).astype(np.int64)
 
     def add(self, part: PointCloud) -> None:
-        keys = _keys(*self.bins_of(part.xyz).T)
-        order = np.argsort(keys, kind="stable")
-        rows = np.empty(len(part), self.rows.dtype)
-        rows["xyz"], rows["place"] = part.xyz[order], order
+        bins = self.bins_of(part.xyz).T
+        # numpy sorts numbers of up to 16 bits in linear time.
+        offsets = (along - along.min(initial=FURTHEST_BIN) for along in bins[::-1])
+        order = np.lexsort([one.astype(np.min_scalar_type(one.max(initial=0))) for one in offsets])
+        keys, rows = _keys(*bins)[order], np.empty(len(part), self.rows.dtype)
+        rows["xyz"], rows["place"] = take_rows(part.xyz, order), order
         for column, name in enumerate(self._fields):
             rows["fields"][:, column] = part.fields[name][order]
         self.rows.write(len(self), rows)
-        found, starts = np.unique(keys[order], return_index=True)
-        self._index.append((found, len(self) + np.append(starts, len(part))))
+        starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
+        self._index.append((keys[starts], len(self) + np.append(starts, len(part))))
         self.ends.append(len(self) + len(part))
 
     def bins(self) -> np.ndarray:
@@ -119,12 +122,17 @@ class BinnedPoints:
 
     def read(self, area: Area) -> np.ndarray:
         """The area's rows, run after run."""
-        runs = (self.rows.read(*run) for run in self.runs(area).tolist())
-        return np.concatenate([np.zeros(0, self.rows.dtype), *runs])
+        runs = [self.rows.read(*run) for run in self.runs(area).tolist()]
+        return joined([np.zeros(0, self.rows.dtype), *runs])
 
     def as_cloud(self, rows: np.ndarray) -> PointCloud:
         fields = dict(zip(self._fields, np.ascontiguousarray(rows["fields"].T), strict=True))
         return PointCloud(np.ascontiguousarray(rows["xyz"]), fields, np.ones(len(rows), bool))
+
+
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Records one after another. As bytes, they are copied several times as fast."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
 
 
 def windows(

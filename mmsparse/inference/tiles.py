@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mmsparse.inference.binned_tiles import BinnedTile, BinnedTiles, check_density, one_point
-from mmsparse.inference.bins import Area, RowFile, windows
+from mmsparse.inference.bins import Area, RowFile, joined, windows
 from mmsparse.inference.pipeline import attempt
 from mmsparse.inference.predictor import Prediction, Predictor
 from mmsparse.inference.sites import find_neighbours
@@ -27,6 +27,7 @@ from mmsparse.utils.progress import muted, track
 WINDOW_POINTS = 8_000_000  # with those of the bins around it, unless it is a single bin
 SAMPLE_POINTS = 1_000_000
 _FOUND = np.dtype([("labels", "i4"), ("confidence", "f4"), ("heights", "f4"), ("place", "u4")])
+_RAW = f"V{_FOUND.itemsize}"  # moves faster than a record of fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,9 +147,9 @@ class TileLabeller:
         tiles, bins, width = own + others, own[0].points, self._reach.near
         near, far = window.grown(1), window.grown(math.ceil(self._reach.far / width))
         check_density(own[0].path, sum(tile.points.count(near) for tile in tiles), 3 * width)
-        outline = np.concatenate([tile.outline.read(far) for tile in tiles])
+        outline = joined([tile.outline.read(far) for tile in tiles])
         beyond = outline[~near.holds(bins.bins_of(outline["xyz"]))]
-        rows = np.concatenate([*(tile.points.read(near) for tile in tiles), beyond])
+        rows = joined([*(tile.points.read(near) for tile in tiles), beyond])
         wanted = window.holds(bins.bins_of(rows["xyz"]))
         wanted[sum(tile.points.count(near) for tile in own) :] = False
         return bins.as_cloud(rows), wanted, rows["place"][wanted]
@@ -160,7 +161,7 @@ def _in_order(tile: BinnedTile, found: RowFile, blank: Prediction) -> TilePredic
     xyz, sampled = [np.zeros((0, 3))], [np.zeros(0, _FOUND)]
     for start, end in pairwise(tile.points.ends):
         rows, in_order = found.read(start, end), np.empty(end - start, _FOUND)
-        in_order[rows["place"]] = rows
+        in_order.view(_RAW)[rows["place"]] = rows.view(_RAW)
         found.write(start, in_order)
         sampled.append(rows[::step].copy())
         xyz.append(tile.points.rows.read(start, end)["xyz"][::step] / tile.scale)
