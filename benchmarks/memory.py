@@ -12,6 +12,7 @@ from mmsparse import nn
 from mmsparse.compat import minkowski, spconv
 from mmsparse.sparse import SparseTensor
 
+from .recordings import recording_memory
 from .setting import Setting
 from .timing import Row
 
@@ -84,5 +85,5 @@ def gpu_memory(setting: Setting) -> Iterator[Row]:
     yield from _flatness("cuda", _on_gpu)
 
 
-CPU_SUITES = {"cpu-memory": cpu_memory}
+CPU_SUITES = {"cpu-memory": cpu_memory, "recording-memory": recording_memory}
 GPU_SUITES = {"gpu-memory": gpu_memory}

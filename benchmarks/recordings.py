@@ -65,7 +65,5 @@ def _measure(arguments: list[str]) -> None:
     print(int(status["VmHWM"].split()[0]) / 1024, seconds)
 
 
-CPU_SUITES = {"recording-memory": recording_memory}
-
 if __name__ == "__main__":
     _measure(sys.argv[1:])

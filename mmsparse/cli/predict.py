@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmsparse import __version__
 from mmsparse.cli.errors import describe
@@ -201,4 +201,5 @@ def _results(
 
         return McapResults(find, outputs, sources)
     moves_range = model.encoding.recentre or model.encoding.block_size
-    return BoxResults(find, args.format, None if moves_range else model.module.point_range)
+    point_range: Any = None if moves_range else model.module.point_range
+    return BoxResults(find, args.format, point_range)

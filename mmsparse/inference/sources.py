@@ -139,7 +139,7 @@ class Sources:
                     yield _faulty(cloud, no_pose(cloud, timeline.tables[0]))
                     continue
                 oldest_first = timeline.earlier(cloud, motion.sweeps)[::-1]
-                sweeps = [Sweep(reader(file), *moment) for file, *moment in oldest_first][::-1]
+                sweeps = [Sweep(reader(file), at, place) for file, at, place in oldest_first][::-1]
                 read = reader(cloud.absolute())
                 yield Source(cloud, read, _size(cloud), folder, stamp, time, pose, sweeps)
 

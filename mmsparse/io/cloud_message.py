@@ -28,7 +28,7 @@ def cloud_of_message(where: Path, message: Any) -> PointCloud:
     for field in (field for field in message.fields if field.name != PADDING):
         if field.datatype not in DATATYPES:
             raise ValueError(f"{where}: field {field.name[:40]} has datatype {field.datatype}")
-        dtype = np.dtype(DATATYPES[field.datatype]).newbyteorder("<>"[message.is_bigendian])
+        dtype = np.dtype((">" if message.is_bigendian else "<") + DATATYPES[field.datatype])
         count = field.count or 1
         if height * width and field.offset + count * dtype.itemsize > step:
             raise ValueError(f"{where}: field {field.name[:40]} ends past a point's {step} bytes")

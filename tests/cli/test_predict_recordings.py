@@ -1,7 +1,9 @@
 """`predict` on recordings and sequences, with a stand-in model that boxes each bright point."""
 
+import gc
 import json
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -11,8 +13,8 @@ from toy_checkpoints import cloud, save_lively
 from toy_configs import pointpillars, segmentor
 
 from mmsparse.__main__ import main
-from mmsparse.inference import Prediction, Predictor, load_model
-from mmsparse.io import Recording, read_boxes, read_points
+from mmsparse.inference import Prediction, Predictor, load_model, pipeline
+from mmsparse.io import RecordedFrame, Recording, read_boxes, read_points
 
 FRAMES, EGO_SPEED = 12, 10.0
 
@@ -142,6 +144,25 @@ def test_damage_ends_a_recording_and_is_named(predict, perfect, tmp_path, capsys
     assert predict(path) == 1
     errors = capsys.readouterr().err
     assert "a.mcap: truncated, damaged" in errors and "4 of 9 clouds failed" in errors
+
+
+def test_frames_are_let_go_one_by_one(predict, perfect, tmp_path, monkeypatch):
+    alive, counts, read = weakref.WeakSet(), [], RecordedFrame.read
+
+    def counted(frame):
+        alive.add(frame)
+        counts.append(len(alive))
+        return read(frame)
+
+    monkeypatch.setattr(RecordedFrame, "read", counted)
+    monkeypatch.setattr(pipeline, "MOST_THREADS", 2)
+    write_recording(tmp_path / "drive.bag", list(map(scan, range(40))))
+    gc.disable()  # a cycle would hold a whole cloud until the collector came by
+    try:
+        assert predict("drive.bag", "--track", "--format=mcap") == 0
+    finally:
+        gc.enable()
+    assert len(counts) == 40 and max(counts) <= 12
 
 
 def test_mcap_has_the_clouds_with_their_markers(predict, perfect, drive, tmp_path):

@@ -76,7 +76,7 @@ def second_pose(tmp_path, others, choice=None, name="a.mcap"):
     [
         (TF + LIDAR, None, "a.bag"),
         (TF + fixed("base_link", "lidar", MOUNT, "/tf"), None, "a"),
-        (ODOM + LIDAR, None, "a.bag"),
+        (ODOM + fixed("base_link", "lidar", IMU) + LIDAR, None, "a.bag"),
         (JUMPS + TF + LIDAR + ODOM + GPS, None, "a.mcap"),
         (ODOM + GPS + LIDAR, "/odom", "a.mcap"),
         (moving("/tf", transform_message, "yard") + LIDAR, None, "a.mcap"),

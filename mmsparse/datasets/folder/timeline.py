@@ -71,7 +71,8 @@ class Timeline:
 
     def earlier(self, cloud: Path, count: int) -> list[tuple[Path, int, np.ndarray | None]]:
         """The file, time and pose of up to `count` sweeps before `cloud`, the latest first."""
-        now, sweeps = self.index(cloud), []
+        now = self.index(cloud)
+        sweeps: list[tuple[Path, int, np.ndarray | None]] = []
         for index in reversed(range(max(now - count, 0), now)):
             time, pose = self._time(index), self._pose(index)
             if not is_recent(time, self._time(now)) or (self.poses and pose is None):

@@ -31,7 +31,9 @@ class EgoPoses:
         for link, stamp, place, turn in _samples(bag):
             values = (place.x, place.y, place.z, turn.x, turn.y, turn.z, turn.w)
             if np.isfinite(sum(values)) and any(values[3:]):  # as ROS itself ignores the others
-                samples[link][0].append(stamp)
+                if stamp is None:  # a static transform holds at all times, until it is replaced
+                    samples.pop(link, None)
+                samples[link][0].append(stamp or 0)
                 samples[link][1].extend(values)
         self._links = {link: Trajectory(*sample) for link, sample in samples.items()}
         self._odometry = sorted(link for link in self._links if link.topic)
@@ -127,8 +129,8 @@ class EgoPoses:
         return f"give --poses a file of poses, or one of {', '.join(choices)}"
 
 
-def _samples(bag: Bag) -> Iterator[tuple[_Link, int, Any, Any]]:
-    """Each transform and odometry message, with its stamp, translation and rotation."""
+def _samples(bag: Bag) -> Iterator[tuple[_Link, int | None, Any, Any]]:
+    """Each transform and odometry message, with its stamp unless static, its place and its turn."""
     odometry = bag.channels(ODOMETRY)
     transforms = [c for c in bag.channels(TRANSFORMS) if c.topic.endswith(("tf", "tf_static"))]
     for raw in bag.messages({*odometry, *transforms}) if odometry or transforms else ():
@@ -139,8 +141,7 @@ def _samples(bag: Bag) -> Iterator[tuple[_Link, int, Any, Any]]:
             yield link, stamp_of(message.header, raw), pose.position, pose.orientation
             continue
         for one in message.transforms:
-            # Static transforms hold at all times, so they share one stamp.
-            stamp = 0 if raw.channel.topic.endswith("static") else stamp_of(one.header, raw)
+            stamp = None if raw.channel.topic.endswith("static") else stamp_of(one.header, raw)
             yield _link("", one), stamp, one.transform.translation, one.transform.rotation
 
 
