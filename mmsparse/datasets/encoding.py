@@ -39,6 +39,7 @@ class Encoding:
         unit: The metres in a unit of the model's lengths. A cloud that states its own is converted.
         terrain: z is the height above the ground. It needs `unit` and `block_overlap`.
         sweeps: How many earlier clouds are joined to each.
+        merged: Further values that files have for a class, each with the class's index.
     """
 
     fields: Mapping[str, float | str] = field(default_factory=dict)
@@ -54,6 +55,7 @@ class Encoding:
     unit: float | None = None
     terrain: bool = False
     sweeps: int = 0
+    merged: tuple[tuple[int | str, int], ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):

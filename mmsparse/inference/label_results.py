@@ -172,7 +172,9 @@ class LabelResults:
         legend = beside.with_name(LABELCLOUD_CLASSES)  # where `show` looks
         with self._one_thread:
             if legend in self._legends:
-                pairs = zip(self._model.classes, self._values, strict=True)
+                names, merged = self._model.classes, self._model.encoding.merged
+                pairs = list(zip(names, self._values, strict=True))
+                pairs += [(names[at], value) for value, at in merged if isinstance(value, int)]
                 classes = [{"name": name, "id": value} for name, value in pairs]
                 with self._outputs.writing(legend, legend), atomic_write(legend) as file:
                     file.write(json.dumps({"classes": classes}, indent=1).encode())

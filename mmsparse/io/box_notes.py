@@ -21,6 +21,7 @@ def read_box_notes(path: Path) -> BoxNotes:
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         return BoxNotes()
     stamp, point_range = top.get("stamp"), top.get("point_range")
+    stamp = int(stamp) if isinstance(stamp, float) and stamp.is_integer() else stamp
     if stamp is not None and type(stamp) is not int:
         raise ValueError(f"{path}: its stamp is {stamp!r:.40}, not a whole number of nanoseconds")
     try:

@@ -96,6 +96,21 @@ def test_arrays_keep_their_rows(forest):
         model.predict(xyz[:, :2])
 
 
+def test_show_and_test_agree_on_the_errors_of_merged_and_unknown_values(forest, tmp_path, capsys):
+    xyz, values = tile(3, count=3000)
+    values[:200], values[200:300] = 4, 9
+    save_csv(tmp_path / "site/a.csv", xyz, label=values)
+    contents = load_checkpoint(forest[1])
+    contents["config"]["label_values"]["class 5"] = [5, 4]
+    save_checkpoint(tmp_path / "merged.pth", contents)
+    assert command("test", "merged.pth", "--data-root", "site", "--work-dir", ".") == 0
+    scores = json.loads((tmp_path / "metrics.json").read_text())["details"]["files"]["a.csv"]
+    wrong = round(scores["points"] * (1 - scores["accuracy"] / 100))
+    assert predict("merged.pth", "site") == 0
+    assert command("show", "predictions/a.csv", "--labels", "site", "-o", "a.html") == 0
+    assert wrong > 20 and f" {wrong} of 2,900 scored points are wrong" in capsys.readouterr().out
+
+
 def test_test_needs_no_config(forest, tmp_path):
     assert command("test", forest[1], "--work-dir", ".") == 0
     assert json.loads((tmp_path / "metrics.json").read_text())["val"]["mIoU"] > 95

@@ -13,6 +13,8 @@ def test_a_stamp_and_a_range_are_kept_exactly(tmp_path):
     io.write_boxes(tmp_path / "a.json", BOXES, **NOTES)
     assert read_box_notes(tmp_path / "a.json")._asdict() == NOTES
     assert io.read_boxes(tmp_path / "a.json").names == ["Car"]
+    (tmp_path / "a.json").write_text('{"format": "mmsparse-boxes", "stamp": 1.5e9}')
+    assert repr(read_box_notes(tmp_path / "a.json").stamp) == "1500000000"
     io.write_boxes(tmp_path / "a.json", BOXES)
     assert read_box_notes(tmp_path / "a.json") == (None, None)
 

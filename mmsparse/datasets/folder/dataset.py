@@ -150,10 +150,11 @@ class FolderDataset(LidarDataset):
 
         It has the fields, divisors, origin, blocks and label values that those settings state.
         """
-        values, fields = None, settings.get("fields") or {}
+        values, merged, fields = None, [], settings.get("fields") or {}
         if settings.get("task") == SEGMENTATION:
             own = LabelValues(settings["classes"], SEGMENTATION, settings.get("label_values"))
             values = tuple(first for first, *_ in own.by_class)
+            merged = [(one, at) for at, (_, *rest) in enumerate(own.by_class) for one in rest]
         usual_width = NUSCENES_WIDTH if "ring" in fields else KITTI_WIDTH
         return Encoding(
             fields,
@@ -168,6 +169,7 @@ class FolderDataset(LidarDataset):
             terrain=settings.get("terrain", False),
             zeros=int(bool(settings.get("sweeps"))),
             sweeps=settings.get("sweeps", 0),
+            merged=tuple(merged),
         )
 
     def _use(self, pieces: list[tuple[PieceStore, int]]) -> None:
