@@ -1,11 +1,13 @@
 """A config for boxes."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmsparse.autoconfig.architectures import WITH_VELOCITIES, Choice, detector_parts, query_count
 from mmsparse.autoconfig.box_checks import RARE_BOXES, check_boxes, count_classes
 from mmsparse.autoconfig.start import Start
 from mmsparse.autoconfig.survey import Survey, spread, survey
@@ -15,6 +17,7 @@ from mmsparse.autoconfig.text import (
     are_plain,
     classes_line,
     literal,
+    model_text,
     recipe,
     round_size,
 )
@@ -25,7 +28,7 @@ from mmsparse.datasets.folder.label_values import LabelValues
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.io import Boxes, PointCloud
-from mmsparse.models import AnchorHead, CenterHead, PillarEncoder
+from mmsparse.models import AnchorHead, CenterHead, PillarEncoder, TransFusionHead
 from mmsparse.utils.classes import relabelling
 from mmsparse.utils.tables import Table, format_table
 
@@ -33,7 +36,7 @@ MAX_CLASSES = 64
 VOXELS_PER_OBJECT = 8  # across the narrowest class
 MAX_SIDE, MAX_LEVELS = 640, 28  # voxels along a side of a square range, and up it
 BLOCK_VOXELS = 256
-CELL = 4  # voxels along a cell of the detector's map
+CELL = 4  # voxels along a cell of a small detector's map. Others split such a cell otherwise
 MEASURED_CLOUDS = 200
 TRAINED_SAMPLES = 4000  # in all epochs together
 
@@ -52,10 +55,11 @@ def propose(
     layout: Layout,
     reader: Reader,
     z_is_stated: bool,
-    start: Start | None = None,
+    start: Start | None,
+    choice: Choice,
     data_type: type[Data] = Data,
 ) -> Proposal:
-    """The config for a folder of boxes, with the model of `start` if there is one."""
+    """The config for a folder of boxes, with the model of `start` or else of `choice`."""
 
     def inspect(frame: Frame, cloud: PointCloud) -> Objects:
         return inspect_boxes(cloud.xyz, reader.boxes(frame))
@@ -81,8 +85,8 @@ def propose(
     encoding = Encoding() if data_type.keeps_frame else _framing(found, finest, longest)
     placed = _place(found, encoding, values)
     placed = placed._replace(most_points=placed.most_points * (1 + reader.encoding.sweeps))
-    voxel_size, point_range = _grid(placed, finest, sizes, encoding.block_size, start)
-    cell = _cell(start) * voxel_size[0]
+    voxel_size, point_range = _grid(placed, finest, sizes, encoding.block_size, start, choice)
+    cell = _cell(start, choice) * voxel_size[0]
     anchors = {name: _anchor(sizes[c], placed, c, cell) for c, name in enumerate(classes)}
 
     settings: dict[str, Any] = {"recentre": True} if encoding.recentre else {}
@@ -117,15 +121,24 @@ def propose(
         section["bbox_head"] |= _head_settings(start, anchors, placed, moving)
         model = start.text(section, data.in_channels)
         report = f"{report}\n\n{start.report(section, fields)}"
-        has_anchors = "anchors" in section["bbox_head"]
     else:
-        model, has_anchors = _small_model(placed, moving, data.in_channels), not moving
+        choice = replace(choice, name=choice.name or ("centerpoint" if moving else "second"))
+        if moving and choice.name not in WITH_VELOCITIES:
+            warnings.warn(
+                f"the boxes have velocities, which {choice.name} does not learn. These do: "
+                + ", ".join(WITH_VELOCITIES),
+                stacklevel=1,
+            )
+        section = dict(type="VoxelDetector", classes=classes, **space, in_channels=None)
+        section["max_voxels"] = _max_voxels(placed)
+        section |= detector_parts(choice, cell, _box_limits(placed)["max_boxes"], moving)
+        model = model_text(section, data.in_channels)
     listed = (
         _anchor_table(anchors)
-        if has_anchors
+        if "anchors" in section["bbox_head"]
         else f"classes = {literal(classes)}  # others are ignored"
     )
-    text = _text(data, listed, voxel_size, point_range, model, bool(start))
+    text = _text(data, listed, voxel_size, point_range, model, bool(start), choice)
     return Proposal(text, report, preview, data.left_out)
 
 
@@ -174,7 +187,12 @@ def _place(found: Survey, encoding: Encoding, values: LabelValues) -> Placed:
 
 
 def _grid(
-    placed: Placed, finest: float, sizes: np.ndarray, block: float | None, start: Start | None
+    placed: Placed,
+    finest: float,
+    sizes: np.ndarray,
+    block: float | None,
+    start: Start | None,
+    choice: Choice,
 ) -> tuple[list[float], list[float]]:
     """The voxel size and the point range."""
     boxes = placed.boxes
@@ -188,25 +206,26 @@ def _grid(
         high[1] = max(high[1], -low[1])  # training flips y
         low[1] = -high[1]
     across = round_size(max(finest, np.sqrt((high - low).prod()) / MAX_SIDE))
-    sides = start.voxel_size[:2] if start else [across, across]
-    step = 2 * _cell(start) * np.array(sides)
+    sides = start.voxel_size[:2] if start else [across * CELL / choice.cell] * 2
+    step = 2 * _cell(start, choice) * np.array(sides)
     low, high = np.floor(low / step) * step, np.ceil(high / step) * step
 
     spare = sizes[:, 2].min() / 4
     bottom = np.percentile(boxes[:, 2], 1) - spare
     top = np.percentile(boxes[:, 2] + boxes[:, 5], 99) + spare
     up = round_size(max(sizes[:, 2].min() / VOXELS_PER_OBJECT, (top - bottom) / MAX_LEVELS))
-    pillars = start is not None and isinstance(start.model.middle_encoder, PillarEncoder)
+    encoder = start and start.model.middle_encoder
+    pillars = choice.name == "pointpillars" or isinstance(encoder, PillarEncoder)
     up = start.voxel_size[2] if start and not pillars else up
     bottom, top = np.floor(bottom / up) * up, np.ceil(top / up) * up
     up = float(f"{top - bottom:.6g}") if pillars else up  # a pillar is as high as the range
     return [*sides, up], [float(f"{bound:.6g}") + 0.0 for bound in (*low, bottom, *high, top)]
 
 
-def _cell(start: Start | None) -> int:
+def _cell(start: Start | None, choice: Choice) -> int:
     """Voxels along a cell of the head's map."""
     if start is None:
-        return CELL
+        return choice.cell
     encoder, neck = start.model.middle_encoder, start.model.neck
     if neck is None:
         return encoder.stride * math.prod(getattr(start.model.backbone, "strides", ()))
@@ -220,6 +239,14 @@ def _head_settings(
     head = start.model.bbox_head
     if isinstance(head, AnchorHead):
         return {"anchors": anchors, **_box_limits(placed)}
+    if isinstance(head, TransFusionHead):
+        crowded = {name.casefold() for name in start.section["bbox_head"].get("crowded", ())}
+        return {
+            "crowded": [name for name in anchors if name.casefold() in crowded],
+            "queries": query_count(_box_limits(placed)["max_boxes"]),
+            "max_boxes": None,
+            "velocity": moving,
+        }
     if not isinstance(head, CenterHead):
         return {}
     # Classes that shared a task go on sharing one, and all new ones make one more.
@@ -282,32 +309,6 @@ anchors = {{
 {classes_line("anchors", anchors)}"""
 
 
-def _small_model(placed: Placed, moving: bool, in_channels: str) -> str:
-    head = ['type="AnchorHead"', 'anchors="${anchors}"', "centred=True", "own_class_only=True"]
-    if moving:  # only this head predicts velocities
-        head = ['type="CenterHead"', "channels=32", "velocity=True"]
-    head += [f"{key}={value}" for key, value in _box_limits(placed).items()]
-    newline = "\n"
-    return f"""\
-_norm = dict(norm_momentum=0.05)
-model = dict(
-    type="VoxelDetector",
-    classes="${{classes}}",
-    point_range="${{point_range}}",
-    voxel_size="${{voxel_size}}",
-    in_channels={in_channels},
-    max_voxels={_max_voxels(placed)},  # in training
-    middle_encoder=dict(
-        _norm, type="SparseEncoder", channels=[16, 32, 32], layers=[1, 2, 2], final_channels=16
-    ),
-    backbone=dict(_norm, type="BEVBackbone", channels=[32, 64], layers=[2, 3], strides=[1, 2]),
-    neck=dict(_norm, type="BEVNeck", channels=[32, 32]),
-    bbox_head=dict(
-        {f",{newline}        ".join(head)},
-    ),
-)"""
-
-
 def _text(
     data: Data,
     classes: str,
@@ -315,6 +316,7 @@ def _text(
     point_range: list[float],
     model: str,
     fine_tuning: bool,
+    choice: Choice,
 ) -> str:
     block = data.settings.get("block_size")
     cutting = f"\nblock_size = {literal(block)}  # clouds are cut into columns this wide"
@@ -332,5 +334,5 @@ voxel_size = {literal(voxel_size)}{cutting if block else ""}
 {data.datasets(_pipeline(data, point_range), ["block_size"])}
 metric = dict(type="BoxAPMetric", classes="${{classes}}", iou_threshold=0.5)
 
-{recipe(epochs, 2, fine_tuning)}
+{recipe(epochs, 2, fine_tuning, choice)}
 """

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mmsparse import visualization
 from mmsparse.autoconfig import detection, kitti, segmentation
+from mmsparse.autoconfig.architectures import DETECTORS, Choice
 from mmsparse.autoconfig.start import Start, read_start
 from mmsparse.autoconfig.survey import choose_reader, warn_of
 from mmsparse.autoconfig.text import Proposal
@@ -31,6 +32,8 @@ def write_folder_config(
     checkpoint: Path | None = None,
     sweeps: int = 0,
     poses: str | None = None,
+    model: str | None = None,
+    size: str | None = None,
 ) -> tuple[Path, Path, str]:
     """Takes the command's options. Gives the config's path, its preview's, and a report."""
     kitti_root = kitti.kitti_root(folder)
@@ -50,6 +53,13 @@ def write_folder_config(
         raise ValueError("--poses is for --sweeps")
     if sweeps and kitti_root:
         raise ValueError(f"{root} is in KITTI's layout for objects, which has no earlier sweeps")
+    if checkpoint and (model or size):
+        raise ValueError("--from takes the checkpoint's own model, so it has no --model or --size")
+    if model is not None:
+        stated, task = task, DETECTION if model in DETECTORS else SEGMENTATION
+        if stated not in (None, task):
+            raise ValueError(f"{model} is for {task}, and --task is {stated}")
+    choice = Choice(model, size or "small")
     start = None if checkpoint is None else read_start(checkpoint)
     if kitti_root:
         if SEGMENTATION in (task, start and start.task) or label_field or box_z or yaw_unit:
@@ -57,10 +67,10 @@ def write_folder_config(
                 f"{root} is in KITTI's layout, which has boxes in a convention of its own: it "
                 "trains a detector, and takes no --label-field, --box-z or --yaw-unit"
             )
-        proposal = kitti.propose(root, bin_width, start)
+        proposal = kitti.propose(root, bin_width, start, choice)
     else:
         proposal = _propose(
-            root, start, task, label_field, box_z, yaw_unit, bin_width, sweeps, poses
+            root, start, choice, task, label_field, box_z, yaw_unit, bin_width, sweeps, poses
         )
     write_sealed(path, f"{proposal.text}\n", "init")
     visualization.draw_cloud(preview, **proposal.preview, side_view=True)
@@ -72,6 +82,7 @@ def write_folder_config(
 def _propose(
     root: Path,
     start: Start | None,
+    choice: Choice,
     task: str | None,
     label_field: str | None,
     box_z: str | None,
@@ -98,9 +109,11 @@ def _propose(
         reader = replace(
             reader, encoding=encoding, box_z=box_z or "bottom", yaw_unit=yaw_unit, poses=poses
         )
-        return detection.propose(layout, reader, z_is_stated=box_z is not None, start=start)
+        return detection.propose(
+            layout, reader, z_is_stated=box_z is not None, start=start, choice=choice
+        )
     if box_z or yaw_unit or sweeps:
         raise ValueError(
             "--sweeps, --box-z and --yaw-unit are for boxes, and these labels are of points"
         )
-    return segmentation.propose(layout, reader, start)
+    return segmentation.propose(layout, reader, start, choice)

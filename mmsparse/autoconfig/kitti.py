@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmsparse.autoconfig import detection
+from mmsparse.autoconfig.architectures import Choice
 from mmsparse.autoconfig.start import Start
 from mmsparse.autoconfig.survey import Survey
 from mmsparse.autoconfig.text import Data, Proposal, literal
@@ -28,7 +29,7 @@ def kitti_root(folder: Path) -> Path | None:
     return root if all((root / "training" / k).is_dir() for k in ("label_2", "calib")) else None
 
 
-def propose(root: Path, bin_width: int | None, start: Start | None) -> Proposal:
+def propose(root: Path, bin_width: int | None, start: Start | None, choice: Choice) -> Proposal:
     """The config for the frames of the folder's own training and validation lists."""
     for split in _SPLITS:
         if not (listing := root / "ImageSets" / f"{split}.txt").is_file():
@@ -47,7 +48,9 @@ def propose(root: Path, bin_width: int | None, start: Start | None) -> Proposal:
     unlisted = {*(folder / "label_2").glob("*.txt")} - {frame.boxes[0] for frame in layout.frames}
     layout.left_out |= dict.fromkeys(sorted(unlisted), "in no list of a split")
     reader = _InView(DETECTION, Encoding(), bin_width=bin_width, places=places)
-    return detection.propose(layout, reader, z_is_stated=True, start=start, data_type=_KittiData)
+    return detection.propose(
+        layout, reader, z_is_stated=True, start=start, data_type=_KittiData, choice=choice
+    )
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmsparse.autoconfig.architectures import Choice, segmentor_parts
 from mmsparse.autoconfig.start import Start
 from mmsparse.autoconfig.survey import RETURN_FIELDS, Survey, spread, survey, warn_of
-from mmsparse.autoconfig.text import Data, Proposal, classes_line, literal, recipe, round_size
+from mmsparse.autoconfig.text import (
+    Data,
+    Proposal,
+    classes_line,
+    literal,
+    model_text,
+    recipe,
+    round_size,
+)
 from mmsparse.autoconfig.units import stated_unit
 from mmsparse.config import tree
 from mmsparse.datasets.encoding import LOCAL, PER_CLOUD
@@ -28,28 +37,6 @@ WHOLE_POINTS = 300_000  # larger clouds are cut up
 AIRBORNE_VOXELS, AIRBORNE_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
 TRAINED_POINTS = 20_000_000  # in all epochs together: a few minutes of a CPU
 
-_MODEL = """\
-model = dict(
-    type="VoxelSegmentor",
-    classes="${classes}",
-    voxel_size="${voxel_size}",
-    in_channels=3 + len(fields),
-    aligned=True,
-    point_branch=dict(type="PointBranch", channels=16, out_channels=32),
-    backbone=dict(
-        type="MinkUNet",
-        stem_channels=16,
-        encoder_channels=[16, 32, 48, 64],
-        encoder_blocks=[1, 1, 1, 1],
-        decoder_channels=[48, 32, 32, 16],
-        decoder_blocks=[1, 1, 1, 1],
-        norm_momentum=0.03,
-    ),
-    decode_head=dict(
-        type="LinearHead",
-        losses=[dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="DiceLoss")],
-    ),
-)"""
 _MEANINGS = {
     "block_size": "clouds are cut into columns this wide",
     "block_overlap": "in prediction they reach this far past their sides",
@@ -63,8 +50,8 @@ class Labels(NamedTuple):
     voxel: float | None
 
 
-def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Proposal:
-    """The config for a folder of labelled points, with the model of `start` if there is one."""
+def propose(layout: Layout, reader: Reader, start: Start | None, choice: Choice) -> Proposal:
+    """The config for a folder of labelled points, with the model of `start` or else of `choice`."""
     labelled = [frame for frame in layout.frames if reader.is_labelled(frame)]
     measured = {frame.name for frame in spread(labelled, MEASURED_CLOUDS)}
 
@@ -113,14 +100,16 @@ def propose(layout: Layout, reader: Reader, start: Start | None = None) -> Propo
         report += (
             "\nNo file states its unit, so the config takes it for metres: if not, edit `unit`"
         )
-    model = _MODEL
     if start:
         fields = data.settings["fields"]
         classes, width = list(label_values), 3 + len(fields)
         section = start.fitted(classes=classes, voxel_size=sizes, in_channels=width)
         section = _weighted(section) | ({"aligned": True} if block else {})
         model, report = start.text(section), f"{report}\n\n{start.report(section, fields)}"
-    text = _text(data, rows, sizes, model, recipe(epochs, batch_size, bool(start)))
+    else:
+        section = dict(type="VoxelSegmentor", classes=None, voxel_size=sizes, in_channels=None)
+        model = model_text(section | segmentor_parts(choice))
+    text = _text(data, rows, sizes, model, recipe(epochs, batch_size, bool(start), choice))
     return Proposal(text, report, _preview(found, names), data.left_out)
 
 

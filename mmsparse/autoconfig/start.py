@@ -1,26 +1,20 @@
 """The checkpoint of `init --from`: its architecture, fitted to a folder's classes and inputs."""
 
-import copy
-import keyword
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mmsparse.autoconfig.text import literal
+from mmsparse.autoconfig.text import literal, model_text
 from mmsparse.checkpoints.source import Source, read_source
 from mmsparse.checkpoints.transfer import Transfer, transfer_from
-from mmsparse.config import tree
 from mmsparse.config.run_config import load_config
 from mmsparse.config.shipped import shipped_configs
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION
 from mmsparse.models import Model, VoxelDetector, VoxelSegmentor, build_model
 from mmsparse.utils.files import StrPath
 
-_LINE = 100  # characters
-_SHARED = ("classes", "point_range", "voxel_size")  # set at the top of the config
 # Sized for the checkpoint's own data. A folder's dataset cuts its clouds up by itself.
 _OF_OLD_DATA = ("init_cfg", "block_size", "block_overlap", "block_points")
 
@@ -55,15 +49,10 @@ class Start:
 
     def text(self, section: dict[str, Any], in_channels: str = "3 + len(fields)") -> str:
         """The lines of a config that give `section` as its model, and load the checkpoint."""
-        section = copy.deepcopy(section)
-        section |= {name: _Code(f'"${{{name}}}"') for name in _SHARED if name in section}
-        section["in_channels"] = _Code(in_channels)
-        if "anchors" in section.get("bbox_head", {}):
-            section["bbox_head"]["anchors"] = _Code('"${anchors}"')
         return f"""\
 # Training starts from these weights. The model is theirs: a layer that you resize starts anew.
 load_from = {literal(str(self.source.path.absolute()))}
-model = {_python(section, "")}"""
+{model_text(section, in_channels)}"""
 
     def report(self, section: dict[str, Any], fields: Mapping[str, float | str]) -> str:
         """What training will load into the model that `section` describes."""
@@ -142,33 +131,3 @@ def _without_old_data(value: Any, classes: Sequence[str]) -> Any:
         for key, item in value.items()
         if key not in _OF_OLD_DATA and not is_by_class(item)
     }
-
-
-class _Code(str):
-    """Python that we wrote, as opposed to a checkpoint's text."""
-
-
-def _python(value: Any, indent: str) -> str:
-    """Python for `value`, in which a checkpoint's text stays text and its numbers stay exact."""
-    if isinstance(value, _Code):
-        return value
-    if isinstance(value, float):
-        return repr(value) if math.isfinite(value) else f'float("{value}")'
-    inner = f"{indent}    "
-    if isinstance(value, list):
-        start, items, end = "[", [_python(item, inner) for item in value], "]"
-    elif not isinstance(value, dict):
-        return literal(value)
-    elif all(map(_is_name, value)):
-        start, items, end = "dict(", [f"{k}={_python(v, inner)}" for k, v in value.items()], ")"
-    else:
-        items = [f"{tree.quote(k)}: {_python(v, inner)}" for k, v in value.items()]
-        start, end = "{", "}"
-    if len(line := f"{start}{', '.join(items)}{end}") < _LINE - 20 - len(indent):
-        return line
-    return start + "".join(f"\n{inner}{item}," for item in items) + f"\n{indent}{end}"
-
-
-def _is_name(key: str) -> bool:
-    plain = key.isascii() and key.isidentifier() and not key.startswith("__")
-    return plain and not keyword.iskeyword(key)

@@ -1,5 +1,7 @@
 """The parts of a config's text that both tasks have."""
 
+import copy
+import keyword
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -7,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmsparse.autoconfig.architectures import Choice
 from mmsparse.autoconfig.survey import Survey
 from mmsparse.config import tree
 from mmsparse.datasets.base import LidarDataset
 from mmsparse.datasets.folder import FolderDataset
 
+_LINE = 100  # characters
+_SHARED = ("classes", "point_range", "voxel_size")  # set at the top of the config
 _ROUND = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
 
 
@@ -125,11 +130,54 @@ train_dataset = dict(
 val_dataset = dict(_data, split="{self.val_split}")"""
 
 
-def recipe(epochs: int, batch_size: int, fine_tuning: bool) -> str:
-    lr = 0.0002 if fine_tuning else 0.0008
+def recipe(epochs: int, batch_size: int, fine_tuning: bool, choice: Choice) -> str:
+    """`epochs` and `batch_size` are those that suit a CPU."""
+    lr = 0.0002 if fine_tuning or choice.attends else 0.0008
+    epochs, batch_size = choice.by_size((epochs, batch_size), (4 * epochs, 2 * batch_size))
+    note = choice.by_size("a CPU; more of them and a wider model do better", "a GPU")
     return f"""\
-epochs = {epochs}  # sized for a CPU; more of them and a wider model do better
+epochs = {epochs}  # sized for {note}
 batch_size = {batch_size}
 amp = "float16"  # on a GPU
 optimizer = dict(type="AdamW", lr={lr}, betas=[0.95, 0.99], weight_decay=0.01, clip_norm=10)
 schedule = dict(type="OneCycle", peak=10, end=0.01, rise=0.2)"""
+
+
+def model_text(section: dict[str, Any], in_channels: str = "3 + len(fields)") -> str:
+    """The lines that give `section` as the model, with the config's own shared values in it."""
+    section = copy.deepcopy(section)
+    section |= {name: _Code(f'"${{{name}}}"') for name in _SHARED if name in section}
+    section["in_channels"] = _Code(in_channels)
+    if "anchors" in section.get("bbox_head", {}):
+        section["bbox_head"]["anchors"] = _Code('"${anchors}"')
+    return f"model = {_python(section, '')}"
+
+
+class _Code(str):
+    """Python that we wrote, as opposed to a checkpoint's text."""
+
+
+def _python(value: Any, indent: str) -> str:
+    """Python for `value`, in which a checkpoint's text stays text and its numbers stay exact."""
+    if isinstance(value, _Code):
+        return value
+    if isinstance(value, float):
+        return repr(value) if math.isfinite(value) else f'float("{value}")'
+    inner = f"{indent}    "
+    if isinstance(value, list):
+        start, items, end = "[", [_python(item, inner) for item in value], "]"
+    elif not isinstance(value, dict):
+        return literal(value)
+    elif all(map(_is_name, value)):
+        start, items, end = "dict(", [f"{k}={_python(v, inner)}" for k, v in value.items()], ")"
+    else:
+        items = [f"{tree.quote(k)}: {_python(v, inner)}" for k, v in value.items()]
+        start, end = "{", "}"
+    if len(line := f"{start}{', '.join(items)}{end}") < _LINE - 20 - len(indent):
+        return line
+    return start + "".join(f"\n{inner}{item}," for item in items) + f"\n{indent}{end}"
+
+
+def _is_name(key: str) -> bool:
+    plain = key.isascii() and key.isidentifier() and not key.startswith("__")
+    return plain and not keyword.iskeyword(key)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmsparse.autoconfig.architectures import DETECTORS, SEGMENTORS, SIZES
 from mmsparse.cli.options import add_bin_width, command_parser
 
 
@@ -14,6 +15,14 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", type=Path, help="clouds, with their boxes or point labels")
     add("--out", "-o", type=Path, metavar="CONFIG.py", help="(default: the folder's name, here)")
     add("--task", choices=["detection", "segmentation"], help="(default: by the labels there)")
+    add(
+        "--model",
+        type=str.lower,
+        choices=DETECTORS + SEGMENTORS,
+        metavar="NAME",
+        help="%(choices)s",
+    )
+    add("--size", choices=SIZES, help="of the model: for a CPU (the default), or for a GPU")
     add("--label-field", metavar="NAME", help="the field of the clouds that has the point labels")
     add("--box-z", choices=["bottom", "centre", "center"], help="of boxes in plain text")
     add("--yaw-unit", choices=["radians", "degrees"], help="of boxes in plain text")
@@ -42,6 +51,8 @@ def main(argv: Sequence[str]) -> int:
         checkpoint=args.checkpoint,
         sweeps=args.sweeps,
         poses=args.poses,
+        model=args.model,
+        size=args.size,
         force=args.force,
         list_all=args.list,
     )
