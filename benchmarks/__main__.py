@@ -16,6 +16,7 @@ from mmsparse.ops.ext_loader import ext
 from . import (
     attention,
     bandwidth,
+    detectors,
     faces,
     grouping,
     jobs,
@@ -36,7 +37,8 @@ from .scans import Scans
 from .setting import Setting
 
 GPU_SUITES: dict[str, Any] = {
-    **predict.GPU_SUITES,  # before any profiling
+    **detectors.GPU_SUITES,  # these two come before any profiling
+    **predict.GPU_SUITES,
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,
     "gpu-layers": layers.gpu_layers,
