@@ -9,7 +9,7 @@ from mmsparse.tracking.learning import NoiseLevels
 NOISE = np.array([0.035, 0.035, 0.04, 0.05, 0.05, 0.05, 0.06]) ** 2  # of a detection
 AGILITY = np.array([0.07, 0.07, 0.015, 0, 0, 0, 0.15]) ** 2  # what a rate gains in a second
 FIRST_RATE = np.array([1, 1, 0.03, 0, 0, 0, 0.2]) ** 2  # of a new track
-SLACK = np.array([0.05, 0.05, 0.1, 0.1, 0.1, 0.1, 0.2]) ** 2  # added in matching
+SLACK = np.array([0.05, 0.05, 0.1, 0.1, 0.1, 0.1, 0.2]) ** 2  # see _tolerance
 SIZE_DRIFT = np.array([0, 0, 0, 0.1, 0.1, 0.1, 0])  # a second, in variances of a detection
 SWAY = 0.04**2  # what the rate of turn gains in a second, for a sensor without poses
 VELOCITY_NOISE = 0.1**2  # of a detector's own velocities
@@ -72,6 +72,10 @@ class BoxFilters:
         self._covariance += step * (self._rate_variance + gained / 2)
         self._rate_variance += gained
 
+    def _tolerance(self) -> np.ndarray:
+        """(T, 7) the variances of the next detections, with room for what the filters overlook."""
+        return self._variance + self._noise + SLACK * self._scale
+
     def costs(
         self, boxes: np.ndarray, labels: np.ndarray, length: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,7 +83,7 @@ class BoxFilters:
 
         A cost is minus the log of the box's likelihood, for a square with sides of `length`.
         """
-        variance = self._variance + self._noise + SLACK * self._scale
+        variance = self._tolerance()
         x, y = (boxes[:, axis] - self.boxes[:, axis, None] for axis in (0, 1))
         area = np.sqrt(variance[:, 0] * variance[:, 1])
         near = x * x + y * y < 200 * area[:, None]
@@ -98,6 +102,8 @@ class BoxFilters:
             self.labels.take(settled), self._surprise.take(settled, 0), surprise.take(settled, 0)
         )
         self._surprise[:] = surprise
+        # An outlier pulls no harder than a box at the edge of what was expected.
+        weight /= np.maximum(np.abs(residual) / (2 * np.sqrt(self._tolerance())), 1)
         box, rate = (self.boxes, self._variance), (self.rates, self._rate_variance)
         self._observe(*box, *rate, residual, weight)
 
