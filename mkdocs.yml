@@ -57,6 +57,7 @@ nav:
       - own_data.md
       - loop.md
       - recordings.md
+      - tracking.md
       - predicting.md
       - labelling_tools.md
       - formats.md
@@ -102,6 +103,7 @@ nav:
       - reference/engine.md
       - reference/checkpoints.md
       - reference/inference.md
+      - reference/tracking.md
       - reference/io.md
       - reference/visualization.md
   - Contributing:
