@@ -91,7 +91,9 @@ class BinnedTiles:
             after_a_fault.enter_context(closing(outline.rows))
             for part in read_parts(layout, self._fields, PART_POINTS):
                 within_bounds &= bool(((part.xyz[:, :2] >= low) & (part.xyz[:, :2] <= high)).all())
-                points.add(self._checked(path, part, is_first=not len(points)))
+                points.add(self._in_model_units(path, part))
+            if self._check:  # the first part may be spread thinly over the whole tile
+                self._model.check(points.as_cloud(points.patch(PART_POINTS)), str(path))
             for area in windows([points], [points], 0, PART_POINTS):
                 check_density(path, points.count(area), self._near)
                 rows = points.read(area)
@@ -99,11 +101,8 @@ class BinnedTiles:
             after_a_fault.pop_all()
         return BinnedTile(path, points, outline, scale, within_bounds)
 
-    def _checked(self, path: Path, part: PointCloud, is_first: bool) -> PointCloud:
-        """In the model's units."""
+    def _in_model_units(self, path: Path, part: PointCloud) -> PointCloud:
         part = self._model.in_model_units(part, self._divide)
-        if is_first and self._check:
-            self._model.check(part, str(path))
         if np.abs(part.xyz[:, :2]).max() > FURTHEST_BIN * self._near:
             raise ValueError(
                 f"{path}: a point lies more than the limit of {FURTHEST_BIN * self._near:.3g} from "

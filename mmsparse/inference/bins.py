@@ -82,6 +82,7 @@ class BinnedPoints:
         layout = [("xyz", "f8", (3,)), ("fields", "f4", (len(fields),)), ("place", "u4")]
         self.rows = RowFile(folder, np.dtype(layout))
         self._index: list[tuple[np.ndarray, np.ndarray]] = []  # a part's keys, and their rows
+        self._columns = np.zeros(0, np.int64)  # each x that a bin has, ascending
 
     def __len__(self) -> int:
         return self.ends[-1]
@@ -102,6 +103,7 @@ class BinnedPoints:
         self.rows.write(len(self), rows)
         starts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
         self._index.append((keys[starts], len(self) + np.append(starts, len(part))))
+        self._columns = np.union1d(self._columns, keys[starts] >> 32)
         self.ends.append(len(self) + len(part))
 
     def bins(self) -> np.ndarray:
@@ -111,7 +113,7 @@ class BinnedPoints:
 
     def runs(self, area: Area) -> np.ndarray:
         """(R, 2) where the rows of the area's points begin and end."""
-        columns = np.arange(area.first_x, area.last_x + 1)
+        columns = self._columns[(self._columns >= area.first_x) & (self._columns <= area.last_x)]
         limits = np.column_stack([_keys(columns, area.first_y), _keys(columns, area.last_y + 1)])
         parts = (starts[np.searchsorted(keys, limits)] for keys, starts in self._index)
         runs = np.concatenate([np.zeros((0, 2), np.int64), *parts])
@@ -122,8 +124,19 @@ class BinnedPoints:
 
     def read(self, area: Area) -> np.ndarray:
         """The area's rows, run after run."""
-        runs = [self.rows.read(*run) for run in self.runs(area).tolist()]
-        return joined([np.zeros(0, self.rows.dtype), *runs])
+        return self._read_runs(self.runs(area))
+
+    def patch(self, size: int) -> np.ndarray:
+        """About `size` rows that lie together, where there are many. Of fewer rows, all."""
+        if not len(bins := self.bins()):
+            return self.rows.read(0, 0)
+        while len(bins) > 1 and self.count(Area.around(bins)) > size:
+            bins = max(_halves(bins), key=lambda half: self.count(Area.around(half)))
+        runs = self.runs(Area.around(bins))
+        return self._read_runs(runs[: np.searchsorted(np.cumsum(np.diff(runs)), size) + 1])
+
+    def _read_runs(self, runs: np.ndarray) -> np.ndarray:
+        return joined([self.rows.read(*run) for run in [(0, 0), *runs.tolist()]])
 
     def as_cloud(self, rows: np.ndarray) -> PointCloud:
         fields = dict(zip(self._fields, np.ascontiguousarray(rows["fields"].T), strict=True))
@@ -157,10 +170,15 @@ def _halved(bins: np.ndarray, fits: Callable[[Area], bool]) -> Iterator[Area]:
     if len(bins) == 1 or fits(area):
         yield area
         return
+    for half in _halves(bins):
+        yield from _halved(half, fits)
+
+
+def _halves(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the area of (B, 2) bins, cut across its longer side."""
     along = bins[:, np.ptp(bins, axis=0).argmax()]
     is_low = along <= (along.min() + along.max()) // 2
-    yield from _halved(bins[is_low], fits)
-    yield from _halved(bins[~is_low], fits)
+    return bins[is_low], bins[~is_low]
 
 
 def _keys(x: np.ndarray, y: np.ndarray | int) -> np.ndarray:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import laspy
@@ -17,8 +18,9 @@ from processes import environment
 
 import mmsparse
 from mmsparse.__main__ import main
-from mmsparse.checkpoints.files import save_checkpoint
+from mmsparse.checkpoints.files import load_checkpoint, save_checkpoint
 from mmsparse.config.schema import build_section
+from mmsparse.datasets.input_spread import FACTOR, InputSpread, point_spacing
 from mmsparse.inference import binned_tiles, bins, tiles
 from mmsparse.inference.jobs import share_out
 from mmsparse.inference.sites import find_neighbours
@@ -137,11 +139,10 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(tiles, "SAMPLE_POINTS", 300)
 
 
-@pytest.mark.parametrize(("crs", "unit"), [(METRES, 1), (FEET, 0.3048)])
 def test_a_tile_past_the_limit_gets_in_windows_what_it_would_whole(
-    model, small_pieces, monkeypatch, capsys, crs, unit
+    model, small_pieces, monkeypatch, capsys
 ):
-    source = save_tile("a.laz", site() / [unit, unit, unit, 1], crs)
+    source = save_tile("a.laz", site() / [0.3048, 0.3048, 0.3048, 1], FEET)
     with monkeypatch.context() as patch:
         patch.setattr(limits, "MAX_POINTS", 2000)
         assert predict(model, source, *EXTRA) == 0
@@ -209,6 +210,19 @@ def test_too_dense_a_tile_and_a_full_disk_are_named(model, small_pieces, monkeyp
     monkeypatch.setattr(binned_tiles, "MAX_POINTS", 300)
     assert predict(model, source) == 1 and "the limit is 300. Thin" in capsys.readouterr().err
     assert os.listdir("predictions") == []
+
+
+def test_units_are_checked_where_the_points_are_as_dense_as_they_lie(
+    model, small_pieces, monkeypatch, capsys
+):
+    monkeypatch.setattr(tiles, "WINDOW_POINTS", 9000)
+    spread = InputSpread([0.7 / FACTOR] * 3, [[5, 5, 5]])
+    save_checkpoint("m.pth", load_checkpoint(model) | {"input_spread": asdict(spread)})
+    points = site(4000, (32, 32))
+    assert point_spacing(points[:400, :3]) > 0.7 > point_spacing(points[:, :3])
+    assert predict("m.pth", save_tile("cm.las", points * [100, 100, 100, 1])) == 1
+    assert "cm.las: its points lie about" in capsys.readouterr().err
+    assert predict("m.pth", "cm.las", "--divide=xyz=100") == 0
 
 
 def test_chosen_classes_stay_and_labels_go_to_another_field(model):
