@@ -8,6 +8,8 @@ model = dict(
     bbox_head=dict(
         anchors=dict(Pedestrian=dict(iou=[0.35, 0.5]), Cyclist=dict(iou=[0.35, 0.5])),
         own_class_only=True,
+        per_sample_loss=True,
+        assigner=dict(type="MaxIoUAssigner", claim_above=0),
         bbox_coder=dict(type="DeltaBoxCoder", direction_offset=0.78539),
     ),
     roi_head=dict(

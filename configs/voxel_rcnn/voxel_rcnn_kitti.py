@@ -10,6 +10,8 @@ model = dict(
     bbox_head=dict(
         anchors=dict(_delete_=True, Car=dict(size=[3.9, 1.6, 1.56], z=-1.78, iou=[0.45, 0.6])),
         own_class_only=True,
+        per_sample_loss=True,
+        assigner=dict(type="MaxIoUAssigner", claim_above=0),
         bbox_coder=dict(type="DeltaBoxCoder", direction_offset=0.78539),
     ),
     roi_head=dict(

@@ -15,6 +15,8 @@ from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoin
 from mmsparse.checkpoints.mmdet3d import some_keys
 from mmsparse.checkpoints.mmdet3d_meta import entry
 from mmsparse.checkpoints.openpcdet_names import their_key
+from mmsparse.checkpoints.openpcdet_rois import rearranged
+from mmsparse.config import tree
 from mmsparse.config.run_config import RunConfig, load_config
 from mmsparse.models import CenterHead, TransFusionHead, VoxelDetector
 from mmsparse.nn.conv import Convolution
@@ -23,6 +25,7 @@ from mmsparse.utils.files import StrPath
 # For a part of each type, what it needs to predict as theirs does.
 SETTINGS: dict[str, dict[str, Any]] = {
     "PillarEncoder": {"absolute_xyz": True},
+    "KeypointPooling": {"any_height": True},
     "AnchorHead": {
         "centred": False,
         "bbox_coder": {"type": "DeltaBoxCoder", "direction_offset": 0.78539},
@@ -52,9 +55,10 @@ def is_openpcdet_checkpoint(path: StrPath) -> bool:
 
 def config_for_openpcdet(config: RunConfig) -> RunConfig:
     """`config` with the `SETTINGS` of its parts, but for those that were overridden."""
+    parts = {**config.model, "roi_head.pooling": tree.at(config.model, "roi_head.pooling")}
     wanted = {
         f"model.{name}.{key}": value
-        for name, part in config.model.items()
+        for name, part in parts.items()
         if isinstance(part, Mapping)
         for key, value in SETTINGS.get(str(part.get("type")).rpartition(".")[2], {}).items()
         if part.get(key) != value
@@ -102,6 +106,7 @@ def load_openpcdet_weights(model: Any, path: StrPath) -> None:
 
 def _convert(model: Any, weights: dict[str, Tensor], labels: list[int]) -> dict[str, Tensor]:
     wanted, head = model.state_dict(), model.bbox_head
+    weights = rearranged(model.roi_head, weights)
     names = {key: their_key(model, key) for key in wanted}
     if isinstance(head, CenterHead):
         bias = "dense_head.heads_list.{}.hm.1.bias"

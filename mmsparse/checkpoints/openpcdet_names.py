@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmsparse import models
+from mmsparse.checkpoints.openpcdet_rois import their_roi_key
 
 _BRANCHES = {"reg": "center", "height": "center_z", "heatmap": "hm"}
 
@@ -81,5 +82,6 @@ NAMES: dict[type, Callable[[Any, str], str]] = {
     models.BEVNeck: lambda _, key: f"backbone_2d.{key}",
     models.AnchorHead: lambda _, key: f"dense_head.{key.replace('conv_reg', 'conv_box')}",
     models.CenterHead: _center_head,
+    models.GridRoIHead: their_roi_key,
     models.TransFusionHead: lambda _, key: f"dense_head.{renamed(key, _TRANSFUSION)}",
 }

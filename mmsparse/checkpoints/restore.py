@@ -26,6 +26,7 @@ _BOUND_TO_WEIGHTS = {
     "direction_offset",
     "strides",
     "tasks",
+    "pooling",
     "rounding",
     "variant",
 }

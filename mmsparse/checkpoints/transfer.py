@@ -169,7 +169,8 @@ def _refuse_unnamed_heads(model: Model, source: Source) -> Matched:
     keys = [
         f"{name}.{key}"
         for name, head in model.named_children()
-        if ours != theirs and name.endswith("_head") and not row_names(head)
+        if ours != theirs and name.endswith("_head")
+        if not any(hasattr(part, "row_names") for part in head.modules())
         for key in head.state_dict()
     ]
     reason = "it has no row_names(), and the file's classes are others or unknown"

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,9 @@ def test_the_ranks_hold_the_same_model_and_norms_span_them_if_asked(seen, sync):
     assert all(torch.allclose(*pair, atol=1e-5) for pair in pairs) == sync
 
 
-@pytest.mark.parametrize("sync", [False, True])
-@pytest.mark.parametrize("name", ["detector", "segmentor"])
+@pytest.mark.parametrize(
+    ("name", "sync"), [*product(["detector", "segmentor"], [False, True]), ("pv_rcnn", True)]
+)
 def test_a_rank_with_an_empty_batch_takes_the_same_step(seen, name, sync):
     first, second = (
         (log, {key: one for key, one in state.items() if sync or "batches" not in key}, gradients)
@@ -64,6 +66,10 @@ def test_a_rank_with_an_empty_batch_takes_the_same_step(seen, name, sync):
     )
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first[0]["grad_norm"] > 0
+
+
+def test_the_norms_of_a_second_stages_pooling_span_the_ranks(seen):
+    torch.testing.assert_close(*seen[1]["pooled"])
 
 
 def test_running_statistics_are_the_mean_over_the_ranks(seen):

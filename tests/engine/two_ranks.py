@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import torch
-from toy_configs import detector, segmentor
+from toy_configs import detector, pv_rcnn, segmentor
 
 from mmsparse.datasets import SimulatedDataset
-from mmsparse.engine import Trainer, evaluate_checkpoint, load_config, train
+from mmsparse.engine import Trainer, evaluate_checkpoint, load_config, ranks, train
 from mmsparse.models import VoxelSegmentor
+from mmsparse.models.roi_heads.neighbours import Neighbours
+from mmsparse.models.roi_heads.set_abstraction import BallPooling
 from mmsparse.registry import DATASETS, MODELS
 
 SUMMING = {"optim_wrapper__accumulative_counts": 2}  # the signal comes in the middle of a sum
@@ -84,6 +86,23 @@ def with_unusual_norms():
     return cumulative.state_dict(), frozen.running_mean
 
 
+def pooled_in_shares():
+    """The gradients and state of a pooling: of all centres alone, and of each rank's together."""
+    outcomes = []
+    for shared in (False, True):
+        torch.manual_seed(0)
+        ball, features = BallPooling(4, 6).double(), torch.randn(20, 4).double()
+        found = torch.randint(20, (30, 4)), torch.randn(30, 4, 3).double()
+        if shared:
+            ranks.synchronise_norms(ball, every=True)
+            found = (one.split([10, 20])[torch.distributed.get_rank()] for one in found)
+        ball(features, Neighbours(*found)).sin().sum().backward()
+        gradients = [parameter.grad * (1 + shared) for parameter in ball.parameters()]
+        ranks.average(gradients, ball)
+        outcomes.append((gradients, ball.state_dict()))
+    return outcomes
+
+
 def failure(*arguments, **options):
     try:
         train(*arguments, **options)
@@ -97,6 +116,8 @@ def main(folder):
         seen["step", sync] = one_step(detector(batch_size=1, sync_norms=sync))
         for config in (detector, segmentor):
             seen[config.__name__, sync] = one_step(faulty(config, "empty", sync_norms=sync))
+    seen["pv_rcnn", True] = one_step(faulty(pv_rcnn, "empty", sync_norms=True))
+    seen["pooled"] = pooled_in_shares()
     seen["resumed"] = resumed_without_the_setting()
     seen["unusual norms"] = with_unusual_norms()
     trainer = Trainer(segmentor(model__type="HeadOfRankOne", batch_size=1))

@@ -12,6 +12,7 @@ from toy_checkpoints import cloud, save_lively
 from toy_configs import pv_rcnn, voxel_rcnn
 
 from mmsparse import load_model
+from mmsparse.checkpoints.transfer import transfer_weights
 from mmsparse.engine import Trainer, load_config
 from mmsparse.export import onnx_file, pt2_file
 from mmsparse.export.check import check
@@ -160,7 +161,7 @@ def test_padded_clouds_give_what_each_gives_alone(checkpoints, device, config):
     model = load_model(checkpoints[config], device=device).module
     assert model.predicts_padded() and graph_obstacle(model, gradients=False) is None
     clouds = [cloud(900), cloud(0), cloud(1500)]
-    clouds[0][0, 0], clouds[2][0, 0] = np.nan, 99  # keypoints start at the first that counts
+    clouds[0][0, 0], clouds[2][0, 2] = np.nan, 99  # keypoints start at the first that counts
     sizes = [len(points) for points in clouds]
     inputs = {
         "points": torch.from_numpy(np.concatenate(clouds)),
@@ -192,6 +193,15 @@ def test_an_exported_program_equals_predict(checkpoints, config):
         check(model, run)
         with pytest.raises(ValueError, match="differs from the checkpoint"):
             check(model, lambda points: run(points) | {"scores": run(points)["scores"] / 2})
+
+
+def test_a_second_stage_is_carried_over_to_other_classes_and_inputs(checkpoints):
+    config = pv_rcnn(scales=[1], classes=["Car"], model__in_channels=5, **NO_MAP)
+    model = MODELS.build(config.model)
+    assert not transfer_weights(model, checkpoints[pv_rcnn], ["ring", "intensity"]).not_loaded
+    trained = load_model(checkpoints[pv_rcnn], device="cpu").module
+    new, old = (one.roi_head.pooling.sources[0].balls[1].feature.weight for one in (model, trained))
+    assert torch.equal(new, torch.nn.functional.pad(old, (1, 0)))
 
 
 def test_keypoints_suit_pillars_bare_points_and_a_centre_head():
@@ -245,7 +255,7 @@ def test_predict_replays_a_graph(checkpoints, gpu, config):
 
 
 @both
-@pytest.mark.parametrize("amp", [None, "float16"])
+@pytest.mark.parametrize("amp", [False, "float16"])
 def test_graphed_steps_follow_eager_ones(gpu, monkeypatch, config, amp):
     monkeypatch.setattr("mmsparse.models.roi_heads.set_abstraction.PIECE_VALUES", 2**14)
     every_proposal = dict(LENIENT["sampler"], count=40)  # so that chance plays little part

@@ -119,6 +119,10 @@ class GridRoIHead(RoIHead):
         self.score = DenseStack(branch, dropout, outputs=1)
         self.box = DenseStack(branch, dropout, outputs=7, std=0.001)
 
+    def row_names(self) -> dict[str, list[str]]:
+        """Returns no names: no row goes by class, so the weights suit any classes."""
+        return {}
+
     def prepare(self, points: RawPoints, sites: Sequence[CoordSet]) -> Any:
         """Returns what the pooling makes of `points` and `sites`, without a sync."""
         return self.pooling.prepare(points, sites)

@@ -54,6 +54,7 @@ class KeypointPooling(RoIPooling):
         channels: Of a keypoint.
         score_channels: Of the hidden layers that score it.
         grid_balls: The balls in which a grid point reads the keypoints.
+        any_height: Points above and below `point_range` count too, as in OpenPCDet.
     """
 
     ignores_spare_rows = True
@@ -80,6 +81,7 @@ class KeypointPooling(RoIPooling):
         channels: int = 128,
         score_channels: Sequence[int] = (256, 256),
         grid_balls: Mapping[str, Any] = dict(radii=(0.8, 1.6), neighbours=(16, 16), channels=64),
+        any_height: bool = False,
     ) -> None:
         super().__init__()
         chosen = chosen_scales(layout, scales)
@@ -99,8 +101,11 @@ class KeypointPooling(RoIPooling):
         self.to_grid = SetAbstraction("grid_balls", channels, grid_balls)
         self.out_channels = self.to_grid.out_channels
         cell = [size * stride for size in voxel_size[:2]]
-        for name, xy in (("low", point_range[:2]), ("high", point_range[3:5]), ("cell", cell)):
-            self.register_buffer(name, torch.tensor(xy, dtype=torch.float32), persistent=False)
+        low, high = torch.tensor(point_range, dtype=torch.float32).view(2, 3)
+        if any_height:
+            low[2], high[2] = torch.finfo(low.dtype).min, torch.finfo(low.dtype).max
+        for name, values in (("low", low), ("high", high), ("cell", torch.tensor(cell))):
+            self.register_buffer(name, values.clone(), persistent=False)
 
     def input_columns(self, names: list[str]) -> dict[str, list[str]]:
         """Returns, for each key that reads the inputs `names`, the names along its last axis."""
@@ -110,8 +115,7 @@ class KeypointPooling(RoIPooling):
     def prepare(self, points: RawPoints, sites: Sequence[CoordSet]) -> Keypoints:
         """Returns the keypoints of `points`, with their neighbours among those and the `sites`."""
         xyz, fields = points.raw_points[:, :3], points.raw_points[:, 3:]
-        inside = ((xyz[:, :2] >= self.low) & (xyz[:, :2] <= self.high)).all(1)
-        samples = points.batch_index.where(inside & xyz[:, 2].isfinite(), -1)
+        samples = points.batch_index.where(((xyz >= self.low) & (xyz <= self.high)).all(1), -1)
         places = [Places.of(xyz, samples, samples, points.batch_size)]
         places += [find(sites[one]) for find, one in zip(self.places, self.scales, strict=True)]
         keypoints = self._spread_over(places[0])
@@ -156,7 +160,7 @@ class KeypointPooling(RoIPooling):
     def _read_map(self, encoded: Tensor, xyz: Tensor) -> Tensor:
         """Interpolates between cells' low corners. Past the last of those it gives zeros."""
         samples, channels, height, width = encoded.shape
-        x, y = ((xyz[..., :2] - self.low) / self.cell).unbind(2)
+        x, y = ((xyz - self.low)[..., :2] / self.cell).unbind(2)
         inside = (x < width - 1) & (y < height - 1)
         x, y = x.where(inside, 0), y.where(inside, 0)
         first_rows = torch.arange(samples, device=xyz.device)[:, None] * height
