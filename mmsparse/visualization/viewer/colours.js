@@ -1,6 +1,7 @@
 // The colour of each point, and of each track.
 
 const RAMP = [[47, 79, 160], [63, 169, 217], [94, 214, 160], [240, 226, 96], [255, 140, 80]];
+const GREYS = [[70, 82, 100], [150, 160, 175], [235, 240, 245]];
 const RGB = ["red", "green", "blue"];
 const SCALE_FRAMES = 8; // that set a scale for all, so that colours hold still in playing
 
@@ -8,14 +9,15 @@ const pixel = (red, green, blue) => (255 << 24) | (blue << 16) | (green << 8) | 
 const pixelOfHex = (hex) => pixel(...[1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)));
 const dimmed = (colour) => (255 << 24) | ((colour >> 1) & 0x7f7f7f);
 const PLAIN = pixel(200, 215, 230);
-const RAMP_PIXELS = Array.from({ length: 256 }, (_, level) => {
-  const position = (level / 256) * (RAMP.length - 1);
-  const [from, to] = RAMP.slice(Math.floor(position));
+
+function rampPixel(ramp, level) {
+  const position = (level / 256) * (ramp.length - 1);
+  const [from, to] = ramp.slice(Math.floor(position));
   return pixel(...from.map((part, i) => part + (to[i] - part) * (position % 1)));
-});
+}
 
 // Steps of the golden angle keep ids that are close far apart in hue.
-const trackColour = (id) => `hsl(${((id % 100003) * 137.508) % 360} 95% ${[62, 74, 55][id % 3]}%)`;
+const trackColour = (id) => `hsl(${((id % 100003) * 137.508) % 360} 95% ${[62, 80, 57, 72][id % 4]}%)`;
 
 // The values of one column in frames spread over the page. `columnOf` may find none in a frame.
 function sampleOfPage(columnOf) {
@@ -42,17 +44,18 @@ function classMode(legend) {
   return { name: legend.name, legend, paint };
 }
 
-function scaleMode(name, columnOf) {
+function scaleMode(name, columnOf, ramp = RAMP) {
+  const pixels = Array.from({ length: 256 }, (_, level) => rampPixel(ramp, level));
   const sample = sampleOfPage(columnOf);
   const scale = [spanOf(sample, 0.02), spanOf(sample, 0)].find(([low, high]) => low < high);
   const paint = (colours) => {
     if (!columnOf(shown.frame)) return;
     const [values, [low, high]] = [numbersOf(columnOf(shown.frame), colours.length), scale];
     for (let i = 0; i < colours.length; i++) {
-      colours[i] = RAMP_PIXELS[Math.round(255 * clamp((values[i] - low) / (high - low), 0, 1))] ?? PLAIN;
+      colours[i] = pixels[Math.round(255 * clamp((values[i] - low) / (high - low), 0, 1))] ?? PLAIN;
     }
   };
-  return scale && { name, scale, paint };
+  return scale && { name, scale, ramp, paint };
 }
 
 const numericField = (name) => (frame) => frame.fields.find((one) => one.name === name && one.type !== "text");
@@ -76,6 +79,7 @@ function colourModes() {
   const fields = [...new Set(frames.flatMap((frame) => frame.fields.map((column) => column.name)))];
   return [
     ...page.legends.map(classMode),
+    hasTracks && scaleMode("height in grey", (frame) => frame.xyz[2], GREYS), // leaves colour to the tracks
     rgb,
     scaleMode("height", (frame) => frame.xyz[2]),
     ...fields.filter((name) => !(rgb && RGB.includes(name))).map((name) => scaleMode(name, numericField(name))),

@@ -36,6 +36,7 @@ function chooseMode(mode) {
   element("classes").replaceChildren(...(colouring.legend?.classes ?? []).map(legendRow));
   element("scale").hidden = !mode.scale;
   if (mode.scale) {
+    element("ramp").style.background = `linear-gradient(90deg, ${mode.ramp.map((parts) => `rgb(${parts})`)})`;
     const digits = clamp(2 - Math.floor(Math.log10(mode.scale[1] - mode.scale[0])), 0, 6);
     ["low", "high"].forEach((end, i) => (element(end).textContent = mode.scale[i].toFixed(digits)));
   }
@@ -46,7 +47,6 @@ function buildPanel() {
   element("note").textContent = page.note;
   const modes = colourModes();
   element("mode").append(...modes.map((mode) => new Option(mode.name)));
-  element("ramp").style.background = `linear-gradient(90deg, ${RAMP.map((parts) => `rgb(${parts})`)})`;
   const most = Math.max(...frames.map((frame) => frame.count));
   element("size").value = most < 2000 ? 5 : most < 20000 && frames.length === 1 ? 3 : 2;
   element("score").parentElement.hidden = !hasScores;
