@@ -28,7 +28,7 @@ from mmsparse.datasets.folder.label_values import LabelValues
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.io import Boxes, PointCloud
-from mmsparse.models import AnchorHead, CenterHead, PillarEncoder, TransFusionHead
+from mmsparse.models import AnchorHead, CenterHead, GridRoIHead, PillarEncoder, TransFusionHead
 from mmsparse.utils.classes import relabelling
 from mmsparse.utils.tables import Table, format_table
 
@@ -119,6 +119,9 @@ def propose(
             classes=classes, **space, in_channels=width, max_voxels=_max_voxels(placed)
         )
         section["bbox_head"] |= _head_settings(start, anchors, placed, moving)
+        if isinstance(start.model.roi_head, GridRoIHead):
+            limits = _box_limits(placed)
+            section["roi_head"] |= {**limits, "proposals": limits["max_boxes"]}
         model = start.text(section, data.in_channels)
         report = f"{report}\n\n{start.report(section, fields)}"
     else:

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 from own_folders import detection_folder, save_csv, tile
-from toy_configs import DEMO, centerpoint, detector, pointpillars, segmentor
+from toy_configs import DEMO, centerpoint, detector, pointpillars, segmentor, voxel_rcnn
 
 from mmsparse.__main__ import main
 from mmsparse.checkpoints.files import save_checkpoint
@@ -42,7 +42,7 @@ def two_tasks():
     )
 
 
-@pytest.mark.parametrize("make", [detector, pointpillars, centerpoint, two_tasks])
+@pytest.mark.parametrize("make", [detector, pointpillars, centerpoint, two_tasks, voxel_rcnn])
 def test_a_detector_keeps_its_architecture_and_takes_the_folders_classes(tmp_path, make, capsys):
     detection_folder(tmp_path / "data")
     source = make()
@@ -59,6 +59,8 @@ def test_a_detector_keeps_its_architecture_and_takes_the_folders_classes(tmp_pat
     assert 7.8 <= model["point_range"][3] < 11 and model["point_range"][5] >= 1
     if make is detector:
         assert model["bbox_head"]["anchors"]["Forklift"]["size"] == [2.4, 1.2, 2]
+    if make is voxel_rcnn:
+        assert model["roi_head"]["proposals"] == model["roi_head"]["max_boxes"] >= 100
     key = "backbone.blocks.1.0.weight"
     assert build_model(model).state_dict()[key].shape == state[key].shape
 

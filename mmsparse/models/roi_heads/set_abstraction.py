@@ -57,7 +57,7 @@ class BallPooling(nn.Module):
             options: Any = dict(use_reentrant=False, preserve_rng_state=False)
             results = [checkpoint(self._pool, own, *piece, *weights, **options) for piece in pieces]
         else:
-            results = [self._pool(own, *piece, *weights) for piece in pieces]
+            results = [self._pool(own, rows, offsets, *weights) for rows, offsets in pieces]
 
         largest, sums = torch.cat([result[0] for result in results]), None
         if self.second_norm.training:
