@@ -13,6 +13,7 @@ from mmsparse.datasets import KittiDataset
 from mmsparse.evaluation import evaluate_tracks
 from mmsparse.evaluation.tracking import iou_table
 from mmsparse.inference import load_model
+from mmsparse.inference.box_results import MIN_SCORE
 from mmsparse.io import Boxes, read_kitti_tracks
 from mmsparse.io.camera import Camera
 from mmsparse.io.kitti import KittiObjects
@@ -108,12 +109,16 @@ def on_scans(folder: Path, kitti: Path, checkpoint: Path) -> Iterator[list[Any]]
 
     columns = ["threshold", "MOTA", "HOTA", "switches", "missed", "false"]
     yield [f"{len(numbers)} scans", *columns]
+    results = {}
     for name, make in TRACKERS.items():
         tracks = track(make, found)
-        results = [score(tracks, step / 20) for step in range(20)]
-        for result in (results[0], max(results, key=lambda result: result["MOTA"])):
-            values = [result[column] for column in columns]
-            yield [name, *(value if isinstance(value, float) else str(value) for value in values)]
+        candidates = (score(tracks, step / 20) for step in range(20))
+        results[f"{name}, best threshold"] = max(candidates, key=lambda result: result["MOTA"])
+    confident = [above(boxes, MIN_SCORE) for boxes in found]
+    results["predict --track"] = score(track(Tracker, confident), 0.0)
+    for name, result in results.items():
+        values = [result[column] for column in columns]
+        yield [name, *(value if isinstance(value, float) else str(value) for value in values)]
 
 
 def main() -> None:

@@ -15,8 +15,8 @@ def main(argv: Sequence[str]) -> int:
         "--iou", type=float, default=0.25, help="the least 3D IoU of MOTA's matches (default: 0.25)"
     )
     add("--min-score", type=float, metavar="S", help="leave out tracked boxes that score less")
-    add("--box-z", choices=["bottom", "centre"], default="bottom", help="z in lines of labels")
-    add("--yaw-unit", choices=["radians", "degrees"], help="where the labels do not say")
+    add("--box-z", choices=["bottom", "centre"], help="of labels in plain text")
+    add("--yaw-unit", choices=["radians", "degrees"], help="of labels in plain text")
     args = parser.parse_args(argv)
 
     from mmsparse.evaluation import evaluate_tracks

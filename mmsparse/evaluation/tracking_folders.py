@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class _Label(NamedTuple):
 
 
 def read_recordings(
-    labels: Path, tracks: Path, box_z: str = "bottom", yaw_unit: str | None = None
+    labels: Path, tracks: Path, box_z: str | None = None, yaw_unit: str | None = None
 ) -> list[tuple[list[Boxes], list[Boxes]]]:
     """The true and the tracked boxes of the labelled frames, for each folder, in name order."""
     files, class_names = _find_labels(labels)
@@ -50,10 +51,17 @@ def read_recordings(
         if (first := label_of.setdefault(path, label)) is not label:
             raise ValueError(f"{first.path} and {label.path} are both labels for {path}")
         true, found = recordings[label.place]
-        boxes = read_boxes(label.path, box_z=box_z, yaw_unit=yaw_unit, cloud=label.cloud)
-        true.append(checked(boxes, label.path))
+        true.append(checked(_read_label(label, box_z, yaw_unit), label.path))
         found.append(checked(read_boxes(path), path))
     return list(recordings.values())
+
+
+def _read_label(label: _Label, box_z: str | None, yaw_unit: str | None) -> Boxes:
+    read = partial(read_boxes, label.path, yaw_unit=yaw_unit, cloud=label.cloud)
+    boxes = read(box_z=box_z or "bottom")
+    if not box_z and (boxes.boxes != read(box_z="centre").boxes).any():
+        raise ValueError(f"{label.path}: its z may be the bottom or the centre; state --box-z")
+    return boxes
 
 
 def _prediction_for(label: _Label, predictions: dict[str, list[Path]], folder: Path) -> Path:

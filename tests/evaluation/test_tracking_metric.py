@@ -107,3 +107,14 @@ def test_the_command_names_what_is_missing(folders, tmp_path, capsys):
         (tmp_path / f"tracks/{drive}/9.json").unlink()
     assert main(["score-tracks", *folders]) != 0
     assert "has no 9.json for" in capsys.readouterr().err
+
+
+def test_plain_labels_must_say_what_z_is(tmp_path, capsys):
+    write_boxes(tmp_path / "tracks/a.json", cars([0], [0]))
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/a.csv").write_text("track_id,class,x,y,z,l,w,h,yaw\n3,Car,0,0,0.5,4,2,1,0\n")
+    command = ["score-tracks", str(tmp_path / "site"), str(tmp_path / "tracks")]
+    assert main(command) != 0
+    assert "state --box-z" in capsys.readouterr().err
+    assert main([*command, "--box-z", "centre"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split()[:2] == ["Car", "100.00"]
