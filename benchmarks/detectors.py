@@ -110,7 +110,8 @@ def compare(
     step["mmsparse ms"], step["MiB"], module = _training(config, {**run, **overrides}, repeats)
     step["float32 ms"] = _training(config, {**run, **overrides, "amp": False}, repeats)[0]
 
-    clouds, predict = varied(scan, width), {"case": config, "work": "points to boxes"}
+    clouds = varied(scan, width)
+    predict: Row = {"case": config, "work": "points to boxes"}
     if process is not None:  # both predict with the same weights
         process.build(name, _scenes, edit).result()
         with tempfile.TemporaryDirectory() as folder:

@@ -57,7 +57,11 @@ def test_the_ranks_hold_the_same_model_and_norms_span_them_if_asked(seen, sync):
 
 
 @pytest.mark.parametrize(
-    ("name", "sync"), [*product(["detector", "segmentor"], [False, True]), ("pv_rcnn", True)]
+    ("name", "sync"),
+    [
+        *product(["detector", "segmentor"], [False, True]),
+        *product(["pv_rcnn", "voxelnext", "transfusion"], [True]),
+    ],
 )
 def test_a_rank_with_an_empty_batch_takes_the_same_step(seen, name, sync):
     first, second = (

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from toy_configs import detector, pv_rcnn, segmentor
+from toy_configs import detector, pv_rcnn, segmentor, transfusion, voxelnext
 
 from mmsparse.datasets import SimulatedDataset
 from mmsparse.engine import Trainer, evaluate_checkpoint, load_config, ranks, train
@@ -116,7 +116,8 @@ def main(folder):
         seen["step", sync] = one_step(detector(batch_size=1, sync_norms=sync))
         for config in (detector, segmentor):
             seen[config.__name__, sync] = one_step(faulty(config, "empty", sync_norms=sync))
-    seen["pv_rcnn", True] = one_step(faulty(pv_rcnn, "empty", sync_norms=True))
+    for config in (pv_rcnn, voxelnext, transfusion):
+        seen[config.__name__, True] = one_step(faulty(config, "empty", sync_norms=True))
     seen["pooled"] = pooled_in_shares()
     seen["resumed"] = resumed_without_the_setting()
     seen["unusual norms"] = with_unusual_norms()

@@ -176,12 +176,15 @@ class TransFusionHead(BoxHead):
         nn.init.normal_(self.class_encoding, std=(3 * len(classes)) ** -0.5)
         dropout = check_fraction("dropout", dropout)
         self.decoder = QueryDecoder(channels, heads, mlp_channels, dropout, norm)
-        self.branches: Any = nn.ModuleDict()
-        for name, values in ({"score": len(classes)} | box_branches(velocity)).items():
-            self.branches[name] = row_mlp(channels, branch_channels, values, norm)
-        for conv in (self.shared_conv, self.heatmap[1]):
+        branches: dict[str, Any] = {
+            name: row_mlp(channels, branch_channels, values, norm)
+            for name, values in ({"score": len(classes)} | box_branches(velocity)).items()
+        }
+        self.branches = nn.ModuleDict(branches)
+        convs: list[Any] = [self.shared_conv, self.heatmap[1]]
+        for conv in convs:
             conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
-        for last in (self.heatmap[1], self.branches["score"][3]):
+        for last in (convs[1], branches["score"][3]):
             nn.init.constant_(last.bias, HEAT_BIAS)
 
     @property
@@ -241,7 +244,7 @@ class TransFusionHead(BoxHead):
             boxes = torch.cat([boxes, velocities], 2)
         order = used.int().argsort(dim=1, descending=True, stable=True)
         boxes = boxes.take_along_dim(order[..., None], 1)
-        return QueryTargets(*scores, boxes.transpose(0, 1), labels.gather(1, order).T)
+        return QueryTargets(scores[0], scores[1], boxes.transpose(0, 1), labels.gather(1, order).T)
 
     def loss(self, outputs: QueryOutputs, targets: QueryTargets) -> dict[str, Tensor]:
         """Returns the `heatmap`, `class`, `box` and any `velocity` terms.
