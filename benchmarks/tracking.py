@@ -4,6 +4,7 @@ import argparse
 import csv
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,14 @@ def track(make: Callable[[], Any], frames: Sequence[Boxes]) -> list[Boxes]:
 def above(boxes: Boxes, threshold: float) -> Boxes:
     assert boxes.scores is not None
     return boxes[boxes.scores >= threshold]
+
+
+def with_mean_scores(tracks: Sequence[Boxes]) -> list[Boxes]:
+    """Each box gets its whole track's mean score, as in AB3DMOT's evaluation."""
+    ids = np.concatenate([np.asarray(boxes.ids) for boxes in tracks])
+    scores = np.concatenate([np.asarray(boxes.scores) for boxes in tracks])
+    means = np.bincount(ids, scores) / np.bincount(ids).clip(1)
+    return [replace(boxes, scores=means[boxes.ids]) for boxes in tracks]
 
 
 def on_spoiled_labels(folder: Path, seed: int) -> Iterator[list[Any]]:
@@ -112,8 +121,9 @@ def on_scans(folder: Path, kitti: Path, checkpoint: Path) -> Iterator[list[Any]]
     results = {}
     for name, make in TRACKERS.items():
         tracks = track(make, found)
-        candidates = (score(tracks, step / 20) for step in range(20))
-        results[f"{name}, best threshold"] = max(candidates, key=lambda result: result["MOTA"])
+        for kind, scored in (("boxes", tracks), ("whole tracks", with_mean_scores(tracks))):
+            candidates = (score(scored, step / 20) for step in range(20))
+            results[f"{name}, {kind}"] = max(candidates, key=lambda result: result["MOTA"])
     confident = [above(boxes, MIN_SCORE) for boxes in found]
     results["predict --track"] = score(track(Tracker, confident), 0.0)
     for name, result in results.items():

@@ -39,7 +39,7 @@ def count(frames: Sequence[Frame], iou_threshold: float) -> Counts:
 
 
 def summarise(recordings: Sequence[Counts]) -> dict[str, float]:
-    total = Counts(*map(sum, zip(*recordings, strict=True)))
+    total = Counts._make(map(sum, zip(*recordings, strict=True)))
     detection = total.hota_matches / np.maximum(total.true + total.found - total.hota_matches, 1)
     association = total.association / np.maximum(total.hota_matches, 1)
     false = total.found - total.matches
