@@ -34,7 +34,9 @@ def folder(tmp_path_factory):
     xyz, _, classes = site(side=60, houses=[(4, 4, 14, 10), (10, 30, 20, 22)], density=2)
     save_tile(root / "flat/a.las", xyz, classes, IN_METRES)
     config_for(root / "flat")
-    options = ["epochs=12", "batch_size=3", "device=cpu", *TINY]
+    options = ["epochs=12", "batch_size=3", "device=cpu", "val_interval=999", *TINY]
+    # So short a training cannot learn from all that init's pipeline does.
+    options.append("train_dataset.pipeline=[dict(type=RandomBlock,size=16),dict(type=RandomTilt)]")
     arguments = [str(root / "flat.py"), "--work-dir", str(root / "run"), "--cfg-options", *options]
     assert main(["train", *arguments]) == 0
     return root
