@@ -55,6 +55,7 @@ nav:
       - Licence: license.md
   - Your own clouds:
       - own_data.md
+      - airborne.md
       - loop.md
       - recordings.md
       - tracking.md

@@ -9,6 +9,7 @@ from mmsparse.engine import load_checkpoint
 from mmsparse.models import Batch
 
 POINT_BRANCH = {"model.point_branch": dict(type="PointBranch"), "model.aligned": True}
+WITH_SHAPES = POINT_BRANCH | {"model.point_branch": dict(type="PointBranch", neighbours=8)}
 
 
 def cloud(count, width=4):

@@ -16,6 +16,8 @@ SEGMENTORS = ("minkunet", "point_transformer_v3")
 SIZES = ("small", "base")
 WITH_VELOCITIES = ("centerpoint", "voxelnext", "transfusion")
 
+FAVOUR_RARE = 0.25
+
 Section = dict[str, Any]
 
 _NORM = {"norm_momentum": 0.05}
@@ -129,9 +131,9 @@ def _second_stage(choice: Choice, cell: float) -> Section:
     return dict(type="GridRoIHead", pooling=pooling, **choice.by_size(small, {}))
 
 
-def segmentor_parts(choice: Choice) -> Section:
-    """The parts of a `VoxelSegmentor`."""
-    losses = [dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="DiceLoss")]
+def segmentor_parts(choice: Choice, neighbours: int) -> Section:
+    """The parts of a `VoxelSegmentor`, whose point branch reads so many `neighbours`."""
+    losses = [dict(type="CrossEntropyLoss", favour_rare=FAVOUR_RARE), dict(type="LovaszLoss")]
     head = {"decode_head": dict(type="LinearHead", losses=losses)}
     if choice.name == "point_transformer_v3":
         small = dict(encoder_channels=[16, 32, 64], encoder_blocks=[1, 1, 1])
@@ -148,5 +150,5 @@ def segmentor_parts(choice: Choice) -> Section:
         decoder_blocks=choice.by_size([1, 1, 1, 1], [2, 2, 2, 2]),
         norm_momentum=0.03,
     )
-    branch = dict(type="PointBranch", channels=width, out_channels=2 * width)
+    branch = dict(type="PointBranch", channels=width, out_channels=2 * width, neighbours=neighbours)
     return {"aligned": True, "point_branch": branch, "backbone": backbone, **head}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsparse.autoconfig.architectures import Choice, segmentor_parts
+from mmsparse.autoconfig import airborne
+from mmsparse.autoconfig.architectures import FAVOUR_RARE, Choice, segmentor_parts
 from mmsparse.autoconfig.start import Start
-from mmsparse.autoconfig.survey import RETURN_FIELDS, Survey, spread, survey, warn_of
+from mmsparse.autoconfig.survey import Survey, spread, survey, warn_of
 from mmsparse.autoconfig.text import (
     Data,
     Proposal,
@@ -21,7 +22,6 @@ from mmsparse.autoconfig.text import (
 )
 from mmsparse.autoconfig.units import stated_unit
 from mmsparse.config import tree
-from mmsparse.datasets.encoding import LOCAL, PER_CLOUD
 from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.io import PointCloud
@@ -34,7 +34,6 @@ POINTS_PER_VOXEL = 2.0
 MEASURED_POINTS, MEASURED_CLOUDS = 100_000, 24  # of those that the voxel size is found on
 BLOCK_VOXELS = 40  # along a side
 WHOLE_POINTS = 300_000  # larger clouds are cut up
-AIRBORNE_VOXELS, AIRBORNE_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
 TRAINED_POINTS = 20_000_000  # in all epochs together: a few minutes of a CPU
 
 _MEANINGS = {
@@ -66,22 +65,18 @@ def propose(layout: Layout, reader: Reader, start: Start | None, choice: Choice)
     counts: Counter[Any] = sum((Counter(cloud.found.counts) for cloud in found.clouds), Counter())
     names, unused = _classes(found, counts)
     label_values = _by_name({v: name for v, name in names.items() if v not in unused})
-    voxel, block = _sizes(found, max(start.voxel_size[:2]) if start else 0, unit)
+    voxel, block, from_above = _sizes(found, max(start.voxel_size[:2]) if start else 0, unit)
     # Ground and what grows on it differ in height by less than the points' spacing.
     flat = np.median(found.extents()[:, 2] / found.extents()[:, :2].max(1).clip(1e-9)) < 0.5
-    flat &= not found.share_a_frame()
+    flat = from_above or (flat and not found.share_a_frame())
     sizes = [voxel, voxel, voxel / 2 if flat else voxel]
     sizes = start.voxel_size if start else sizes
-    placing = _placing(found, voxel, block, unit)
+    placing = _placing(found, block, unit) | (airborne.settings(found, unit) if from_above else {})
     label_field = {"label_field": field} if (field := reader.encoding.label_field) else {}
     data = Data(found, list(label_values), label_values=label_values, **label_field, **placing)
 
     points = sum(cloud.size for cloud in found.clouds)
-    per_sample = points * 0.8 / len(set(data.train.ids))
-    batch_size = int(np.clip(round(25_000 / per_sample), 2, 8))
-    # A survey's samples are thinned, so they are quicker, and they vary more.
-    epochs = TRAINED_POINTS * (3 if "terrain" in placing else 1) / per_sample / len(data.train)
-    epochs = int(max(min(epochs, 2000 * batch_size / len(data.train)), 10))
+    epochs, batch_size = _length_of_training(data, points)
 
     rows = [f"    {tree.quote(name)}: {literal(value)}," for name, value in label_values.items()]
     rows += [f"    # {tree.quote(names[v])}: {literal(v)},  # {why}" for v, why in unused.items()]
@@ -90,13 +85,13 @@ def propose(layout: Layout, reader: Reader, start: Start | None, choice: Choice)
         share, note = 100 * counts[value] / points, "left out" if value in unused else ""
         table.append([name, str(value), f"{counts[value]:,}", share, note])
     cutting = f"in blocks of {block:g}" if block else "whole"
-    cutting += ", measured from the ground" * ("terrain" in placing)
+    cutting += ", measured from the ground" * from_above
     report = (
         f"Segmentation: {len(found.clouds)} clouds, {points:,} points, labels in "
         f"{f'the field {field}' if field else 'files of their own'}\n\n{format_table(table)}\n\n"
         f"Voxels of {literal(sizes)}, clouds {cutting}; {data.split}"
     )
-    if "terrain" in placing and unit is None:
+    if from_above and unit is None:
         report += (
             "\nNo file states its unit, so the config takes it for metres: if not, edit `unit`"
         )
@@ -108,7 +103,7 @@ def propose(layout: Layout, reader: Reader, start: Start | None, choice: Choice)
         model, report = start.text(section), f"{report}\n\n{start.report(section, fields)}"
     else:
         section = dict(type="VoxelSegmentor", classes=None, voxel_size=sizes, in_channels=None)
-        model = model_text(section | segmentor_parts(choice))
+        model = model_text(section | segmentor_parts(choice, airborne.NEIGHBOURS * from_above))
     text = _text(data, rows, sizes, model, recipe(epochs, batch_size, bool(start), choice))
     return Proposal(text, report, _preview(found, names), data.left_out)
 
@@ -134,46 +129,40 @@ def voxel_size(xyz: np.ndarray) -> float | None:
     return float(high)
 
 
-def _is_airborne(found: Survey, voxel: float, unit: float | None) -> bool:
-    """Whether the clouds are wide pieces of a survey, and not rooms or a sensor's scans."""
-    extents, (least, most) = found.extents() * (unit or 1), AIRBORNE_VOXELS
-    widths = extents[:, :2].max(1)
-    wide = (
-        np.median(widths) >= AIRBORNE_WIDTH and np.median(extents[:, 2] / widths.clip(1e-9)) < 1.5
-    )
-    placed = unit is not None or not found.share_a_frame()
-    return bool(wide and placed and least <= voxel * (unit or 1) <= most)
-
-
-def _placing(
-    found: Survey, voxel: float, block: float | None, unit: float | None
-) -> dict[str, Any]:
+def _placing(found: Survey, block: float | None, unit: float | None) -> dict[str, Any]:
     """The dataset's settings that say where a sample's origin is, and its unit."""
     stated = {"unit": unit} if unit else {}
     if not block:
         return {"recentre": not found.share_a_frame(), **stated}
-    blocks = {"block_size": block, "block_overlap": round_size(block / 2)}
-    if not _is_airborne(found, voxel, unit):
-        return blocks | stated
-    fields = {
-        name: LOCAL if name == "intensity" or scale == PER_CLOUD else scale
-        for name, scale in found.fields().items()
-    }
-    return blocks | {"unit": unit or 1, "terrain": True, "fields": fields}
+    return {"block_size": block, "block_overlap": round_size(block * 2 / 3), **stated}
 
 
-def _sizes(found: Survey, least_voxel: float, unit: float | None) -> tuple[float, float | None]:
-    """Of a voxel, and of a block if the clouds need cutting."""
-    voxel = round_size(
-        float(np.median([c.found.voxel for c in found.clouds if c.found.voxel] or 1))
-    )
-    voxel = max(voxel, least_voxel)
+def _sizes(
+    found: Survey, least_voxel: float, unit: float | None
+) -> tuple[float, float | None, bool]:
+    """Of a voxel, of a block if the clouds need cutting, and whether they are airborne."""
+    measured = float(np.median([c.found.voxel for c in found.clouds if c.found.voxel] or 1))
+    from_above = airborne.is_airborne(found, measured, unit)
+    voxel = max(round_size(measured * (airborne.COARSER if from_above else 1)), least_voxel)
     small = max(cloud.size for cloud in found.clouds) <= WHOLE_POINTS
-    if small and not found.too_few_to_split() and not _is_airborne(found, voxel, unit):
-        return voxel, None
+    if small and not found.too_few_to_split() and not from_above:
+        return voxel, None, False
+    widest = voxel * (airborne.BLOCK_VOXELS if from_above else BLOCK_VOXELS)
     # Small enough to give a handful of blocks to validate on.
     area = found.extents()[:, :2].prod(1).sum()
-    return voxel, round_size(max(min(BLOCK_VOXELS * voxel, np.sqrt(area / 16)), 4 * voxel))
+    return voxel, round_size(max(min(widest, np.sqrt(area / 16)), 4 * voxel)), from_above
+
+
+def _length_of_training(data: Data, points: int) -> tuple[int, int]:
+    """The epochs and the batch size."""
+    if data.settings.get("terrain"):
+        batch_size = airborne.BATCH_SIZE
+        epochs = airborne.STEPS * batch_size / len(data.train)
+    else:
+        per_sample = points * 0.8 / len(set(data.train.ids))
+        batch_size = int(np.clip(round(20_000 / per_sample), 2, 8))
+        epochs = min(TRAINED_POINTS / per_sample, 2000 * batch_size) / len(data.train)
+    return int(max(epochs, 10)), batch_size
 
 
 def _classes(found: Survey, counts: Counter[Any]) -> tuple[dict[Any, str], dict[Any, str]]:
@@ -244,7 +233,7 @@ def _weighted(section: dict[str, Any]) -> dict[str, Any]:
         return section
     losses = head.get("losses") or {"type": "CrossEntropyLoss"}
     losses = [
-        loss | {"favour_rare": 0.5} if loss["type"] == "CrossEntropyLoss" else loss
+        loss | {"favour_rare": FAVOUR_RARE} if loss["type"] == "CrossEntropyLoss" else loss
         for loss in (losses if isinstance(losses, list) else [losses])
     ]
     return section | {"decode_head": head | {"losses": losses}}
@@ -256,22 +245,13 @@ def _pipeline(settings: dict[str, Any]) -> list[str]:
         'dict(type="RandomRotate", angle_range=[-3.1416, 3.1416])',
     ]
     if "block_size" in settings:  # a block comes with its surroundings
-        steps.insert(0, f'dict(type="RandomBlock", size={0.8 * settings["block_size"]:g})')
-    if not settings.get("terrain"):
-        scale = 'dict(type="RandomScale", scale_range=[0.9, 1.1])'
-        return [*steps, scale, 'dict(type="ShufflePoints")']
-    metre, fields = 1 / settings["unit"], list(enumerate(settings["fields"].items(), 3))
-    local = [column for column, (_, scale) in fields if scale == LOCAL]
-    returns = [column for column, (name, _) in fields if name in RETURN_FIELDS]
+        steps.insert(0, f'dict(type="RandomBlock", size={settings["block_size"]:g})')
+    if settings.get("terrain"):
+        return [*steps, *airborne.transforms(settings["unit"], settings["fields"])]
     return [
         *steps,
-        'dict(type="RandomThin", least=0.05)',
-        f'dict(type="RandomStretch", above={2 * metre:.3g})',
-        f'dict(type="RandomTilt", slope=0.5, above={2 * metre:.3g})',
-        f'dict(type="RandomWaves", height={0.15 * metre:.3g}, '
-        f"lengths=[{4 * metre:.3g}, {40 * metre:.3g}], banks={2 * metre:.3g})",
-        *[f'dict(type="BlurFields", columns={local}, probability=0.5)'] * bool(local),
-        *[f'dict(type="BlurFields", columns={returns}, probability=0.3)'] * bool(returns),
+        'dict(type="RandomScale", scale_range=[0.9, 1.1])',
+        'dict(type="ShufflePoints")',
     ]
 
 

@@ -168,6 +168,8 @@ class Segmentation(Program):
         if model.centred:
             features = torch.cat([features[:, :2] - bounds[:, :2].mean(0), features[:, 2:]], 1)
         sites = CoordSet(coords, extents.long().tolist(), 1, check=False)
+        if model.point_branch is not None:
+            points = model.point_branch.with_shapes(points, counted.sum()[None])
         inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)
         found = model.label(inputs)["labels"].long()
         return {"labels": labels.index_copy(0, rows, asserted(found, found >= 0, NOT_FINITE))}

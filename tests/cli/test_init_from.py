@@ -78,7 +78,7 @@ def test_a_segmentor_loses_what_went_by_its_old_data(tmp_path, capsys):
     model = written().model
     assert model["voxel_size"] == [0.3] * 3 and model["in_channels"] == 3
     assert model["decode_head"]["losses"] == [
-        {"type": "CrossEntropyLoss", "favour_rare": 0.5},
+        {"type": "CrossEntropyLoss", "favour_rare": 0.25},
         {"type": "LovaszLoss"},
     ]
     assert model["backbone"] == segmentor().model["backbone"]

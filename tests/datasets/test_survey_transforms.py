@@ -3,6 +3,7 @@ import pytest
 
 from mmsparse.datasets.transforms import (
     BlurFields,
+    RandomGables,
     RandomStretch,
     RandomThin,
     RandomTilt,
@@ -22,7 +23,9 @@ def apply(transform, seed):
 
 
 @seeds
-@pytest.mark.parametrize("transform", [RandomTilt(0.5), RandomStretch()])
+@pytest.mark.parametrize(
+    "transform", [RandomTilt(0.5), RandomStretch(), RandomGables(probability=1)]
+)
 def test_low_points_keep_their_height_and_high_ones_stay_high(transform, seed):
     after, before = apply(transform, seed)
     low = before[:, 2] <= 2

@@ -13,7 +13,7 @@ import torch
 from processes import run_python
 from project_files import ROOT, doc_examples
 from torch.export.passes import move_to_device_pass
-from toy_checkpoints import POINT_BRANCH, cloud, save_lively
+from toy_checkpoints import WITH_SHAPES, cloud, save_lively
 from toy_configs import NARROW, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse import inference, load_model
@@ -30,7 +30,7 @@ SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_cha
 CONFIGS = {
     "second": lambda: detector(**NARROW, model__middle_encoder=SHALLOW),
     "minkunet": lambda: segmentor(model__centred=True),
-    "point_branch": lambda: segmentor(**POINT_BRANCH),
+    "point_branch": lambda: segmentor(**WITH_SHAPES),
     "pointpillars": lambda: pointpillars(model__max_voxels=[400, 400]),
     "centerpoint": lambda: centerpoint(
         dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1))

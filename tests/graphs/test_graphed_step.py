@@ -5,7 +5,7 @@ import pytest
 import torch
 from sparse_cases import random_tensor
 from torch.utils._pytree import tree_map
-from toy_checkpoints import POINT_BRANCH
+from toy_checkpoints import WITH_SHAPES
 from toy_configs import MINKUNET, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse import nn
@@ -19,8 +19,9 @@ from mmsparse.structures.batch import Batch
 
 
 def with_point_branch():
-    losses = [dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="DiceLoss")]
-    return segmentor(**POINT_BRANCH, model__decode_head=dict(type="LinearHead", losses=losses))
+    losses = [dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="LovaszLoss")]
+    head = dict(type="LinearHead", losses=losses)
+    return segmentor(**WITH_SHAPES, model__decode_head=head)
 
 
 configs = pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import torch
 from toy_checkpoints import POINT_BRANCH, cloud
 from toy_configs import segmentor
 
-from mmsparse.models import Batch, build_model
+from mmsparse.models import Batch, PointBranch, build_model
 from mmsparse.registry import MODELS
+
+LOOSE = dict(rtol=0.01, atol=0.01)
 
 
 def built(**overrides):
@@ -41,6 +43,29 @@ def test_points_of_one_voxel_learn_different_classes():
     (found,) = model.predict(inputs)
     assert len(inputs.voxels.coords) < 70 and (found["labels"] == labels).mean() > 0.95
     np.testing.assert_array_equal(found["shares"].argmax(1), found["labels"])
+
+
+def test_shapes_match_the_eigenvalues_of_each_clouds_own_neighbours():
+    branch = PointBranch(4, [1, 1, 0.5], neighbours=12)
+    one, other = (torch.from_numpy(cloud(count)) for count in (300, 200))
+    got = branch.with_shapes(torch.cat([one, other]), torch.tensor([300, 500]))[300:, 4:].atanh()
+    near = other[torch.cdist(other[:, :3], other[:, :3]).topk(12, largest=False).indices, :3] / 0.5
+    centred = (near - near.mean(1, keepdim=True)).double()
+    values = torch.linalg.eigvalsh(centred.mT @ centred / 12)
+    thickness = (1 / values).sum(1).rsqrt()  # the least eigenvalue's root, where points lie flat
+    torch.testing.assert_close(got[:, 0].double(), 6 * thickness / values.sum(1).sqrt(), **LOOSE)
+    above = other[:, 2] / 0.5 - near[..., 2].mean(1)
+    torch.testing.assert_close(got[:, 5].tanh(), above.tanh(), **LOOSE)
+
+
+@pytest.mark.parametrize("pitch", [0, 0.5, 3])
+def test_a_plane_of_any_pitch_is_thin_and_few_points_are_finite(pitch):
+    branch, xy = PointBranch(3, [1, 1, 0.5], neighbours=12), torch.rand(200, 2) * 5
+    shapes = branch.with_shapes(torch.cat([xy, pitch * xy[:, :1]], 1), torch.tensor([200]))[:, 3:]
+    assert shapes[:, :2].max() < 0.02
+    torch.testing.assert_close(shapes[:, 3].atanh(), torch.full([200], 1 / (1 + pitch**2)), **LOOSE)
+    for few in (torch.zeros(0, 3), torch.ones(1, 3), torch.ones(20, 3), torch.eye(3)[:2]):
+        assert branch.with_shapes(few, torch.tensor([len(few)])).isfinite().all()
 
 
 def test_a_point_backbone_is_refused():

@@ -13,6 +13,7 @@ from mmsparse.datasets.transforms.scene import (
 )
 from mmsparse.datasets.transforms.surveys import (
     BlurFields,
+    RandomGables,
     RandomStretch,
     RandomThin,
     RandomTilt,
@@ -32,6 +33,7 @@ __all__ = [
     "RandomBlock",
     "RandomChoice",
     "RandomFlip",
+    "RandomGables",
     "RandomRotate",
     "RandomScale",
     "RandomStretch",

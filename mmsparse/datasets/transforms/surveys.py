@@ -11,7 +11,7 @@ from mmsparse.registry import TRANSFORMS
 from mmsparse.structures import Sample, take_points
 from mmsparse.utils.checks import check_count, check_fraction, check_interval, check_sizes
 
-WAVES = 4
+WAVES, HOUSES = 4, 8
 
 
 @TRANSFORMS.register_module()
@@ -29,10 +29,42 @@ class RandomTilt(Transform):
         self.slope, self.above = check_sizes("slope and above", [slope, above], 2)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
-        points = sample["points"] = sample["points"].copy()
-        rise = rng.uniform(0, self.slope) * _along(points, rng)
-        room = (points[:, 2] - self.above).clip(0)
-        points[:, 2] += rise.clip(-room * 0.8, room * 2)
+        _lift(sample, rng.uniform(0, self.slope) * _along(sample["points"], rng), self.above)
+
+
+@TRANSFORMS.register_module()
+class RandomGables(Transform):
+    """Folds what stands on the ground into ridges and steps, so that flat roofs teach other kinds.
+
+    It is for points whose z is their height above the ground. Trees stay much as they were.
+
+    Args:
+        slope: The steepest, as rise over run.
+        widths: Of the narrowest and the widest gable.
+        above: As in `RandomTilt`.
+        probability: How often.
+    """
+
+    def __init__(
+        self,
+        slope: float = 1.5,
+        widths: Sequence[float] = (4.0, 14.0),
+        above: float = 2.0,
+        probability: float = 0.6,
+    ) -> None:
+        self.slope, self.above = check_sizes("slope and above", [slope, above], 2)
+        self.widths = check_interval("widths", check_sizes("widths", widths, 2))
+        self.probability = check_fraction("probability", probability)
+
+    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        if rng.random() >= self.probability:
+            return
+        points, (width, length) = sample["points"], rng.uniform(*self.widths, 2)
+        house = (_along(points, rng) / length + rng.random()).astype(int) % HOUSES
+        slopes, shifts, lifts = rng.random((3, HOUSES))[:, house]
+        across = np.where(rng.random(HOUSES)[house] < 0.7, _along(points, rng), _along(points, rng))
+        gable = np.abs((across / width + shifts) % 1 - 0.5) - 0.25
+        _lift(sample, width * (self.slope * slopes * gable + (lifts - 0.5) / 2), self.above)
 
 
 @TRANSFORMS.register_module()
@@ -105,7 +137,7 @@ class RandomThin(Transform):
         least: The smallest share. Each sample draws its own, mostly a large one.
     """
 
-    def __init__(self, least: float = 0.05) -> None:
+    def __init__(self, least: float = 0.1) -> None:
         self.least = check_fraction("least", least)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
@@ -139,6 +171,12 @@ class BlurFields(Transform):
             noise = rng.normal(rng.uniform(0.2, 0.8), rng.uniform(0, 0.2), values.shape).clip(0, 1)
             sample["points"] = points.copy()
             sample["points"][:, self.columns] = values + share * (noise - values)
+
+
+def _lift(sample: Sample, rise: np.ndarray, above: float) -> None:
+    points = sample["points"] = sample["points"].copy()
+    room = (points[:, 2] - above).clip(0)
+    points[:, 2] += rise.clip(-room * 0.8, room * 2)
 
 
 def _along(points: np.ndarray, rng: Generator) -> np.ndarray:

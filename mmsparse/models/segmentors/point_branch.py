@@ -10,6 +10,7 @@ from mmsparse.registry import MODELS
 from mmsparse.utils.checks import check_count, check_sizes
 
 HEIGHT_SCALES = (0.5, 2, 8, 32, 128)  # in voxels
+SHAPES = ("rough", "thick", "spread", "level", "sparse", "above mean", "above lowest")
 
 
 @MODELS.register_module()
@@ -24,6 +25,8 @@ class PointBranch(nn.Module):
         voxel_size: x, y, z.
         channels: Of a point's own features, and of the backbone's input.
         out_channels: Of what the head gets for each point.
+        neighbours: A point also reads the shape of this many nearest points, such as how flat they
+            lie. That tells roofs of any pitch from trees. `predict` then replays no CUDA graph.
     """
 
     cell: Tensor
@@ -37,15 +40,21 @@ class PointBranch(nn.Module):
         voxel_size: Sequence[float],
         channels: int = 16,
         out_channels: int = 32,
+        neighbours: int = 0,
     ) -> None:
         super().__init__()
         self.channels = check_count("channels", channels, 1)
         self.out_channels = check_count("out_channels", out_channels, 1)
+        self.neighbours = check_count("neighbours", neighbours)
+        self._derived = [
+            *SHAPES[: len(SHAPES) * bool(neighbours)],
+            *map("z/{}".format, HEIGHT_SCALES),
+        ]
         cell = torch.tensor(check_sizes("voxel_size", voxel_size), dtype=torch.float32)
         self.register_buffer("cell", cell, persistent=False)
         self.register_buffer("heights", cell[2] * torch.tensor(HEIGHT_SCALES), persistent=False)
         self.own = nn.Sequential(
-            nn.Linear(in_channels + len(HEIGHT_SCALES), out_channels),
+            nn.Linear(in_channels + len(self._derived), out_channels),
             nn.ReLU(inplace=True),
             nn.Linear(out_channels, channels),
         )
@@ -60,10 +69,23 @@ class PointBranch(nn.Module):
 
     def input_columns(self, names: list[str]) -> dict[str, list[str]]:
         """Returns, for each key that reads the inputs `names`, the names along its last axis."""
-        return {"own.0.weight": [*names, *(f"z in {scale} voxels" for scale in HEIGHT_SCALES)]}
+        return {"own.0.weight": [*names, *(f"({name})" for name in self._derived)]}
+
+    def with_shapes(self, points: Tensor, ends: Tensor) -> Tensor:
+        """Returns `points` (P, C), followed by their neighbours' shapes if the branch reads those.
+
+        `ends` (B,) has the row at which each cloud ends.
+        """
+        if not self.neighbours:
+            return points
+        xyz = points[:, :3].contiguous()
+        with torch.autocast(xyz.device.type, enabled=False):
+            rows, _ = ops.packed_knn(self.neighbours, xyz, ends)
+            offsets = ops.gather_rows(xyz, rows).sub_(xyz[:, None]).div_(self.cell[2])
+            return torch.cat([points, _shapes(offsets)], 1)
 
     def describe(self, points: Tensor, cells: Tensor) -> Tensor:
-        """Returns the own features (P, channels) of `points` (P, C) in `cells` (P, 3)."""
+        """Returns the own features (P, channels) of what `with_shapes` gave, in `cells` (P, 3)."""
         within = (points[:, :3] / self.cell - cells).to(points.dtype)
         heights = (points[:, 2:3] / self.heights).tanh()
         return self.own(torch.cat([2 * within, points[:, 3:], heights], 1))
@@ -76,3 +98,28 @@ class PointBranch(nn.Module):
         # A spare voxel may hold anything, and NaN times a zero gradient would reach the weights.
         around = ops.segment_broadcast(voxels, segments)
         return self.mix((self.from_voxel(around) + self.from_point(own)).relu_()).relu_()
+
+
+def _shapes(offsets: Tensor) -> Tensor:
+    """(P, K, 3) offsets of neighbours, in voxel heights -> (P, SHAPES), each within -1 and 1."""
+    x, y, z = offsets.permute(2, 1, 0).contiguous()
+    lowest, mean = z.amin(0), z.mean(0)
+    x, y, z = x - x.mean(0), y - y.mean(0), z - mean
+    xx, yy, zz, xy, xz, yz = (
+        (a * b).mean(0) for a, b in ((x, x), (y, y), (z, z), (x, y), (x, z), (y, z))
+    )
+    # The covariance's invariants give all that its eigenvalues would, and far sooner.
+    trace, flat = xx + yy + zz + 1e-6, xx * yy - xy * xy
+    minors = (flat + xx * zz - xz * xz + yy * zz - yz * yz).clamp_min(1e-4 * trace * trace)
+    determinant = zz * flat - xx * yz * yz - yy * xz * xz + 2 * xy * xz * yz
+    thickness = (determinant / minors).clamp_min(0).sqrt()
+    shapes = (
+        6 * thickness / trace.sqrt(),
+        4 * thickness,
+        3 * minors / (trace * trace),
+        flat / minors,
+        trace.sqrt() / 4,
+        -mean,
+        -lowest,
+    )
+    return torch.stack(shapes, 1).tanh()

@@ -34,7 +34,7 @@ class SegmentorInputs(NamedTuple):
     sizes: list[int]  # points in each sample
     labels: Tensor | None  # (V,), or (P,) with a point branch. -1 is ignored. Only in training
     geometry: Any = None  # from the backbone's `prepare`, if it has one
-    points: Tensor | None = None  # (P, C), for a point branch
+    points: Tensor | None = None  # for a point branch, from its `with_shapes`
 
 
 @MODELS.register_module()
@@ -208,7 +208,10 @@ class VoxelSegmentor(Model):
             geometry = self.backbone.prepare(voxels)
         else:
             prefetch_maps(self.backbone, sites)
-        own = None if self.point_branch is None else points
+        own = None
+        if self.point_branch is not None:
+            ends = torch.tensor(batch.sizes).cumsum(0).to(points.device)
+            own = self.point_branch.with_shapes(points, ends)
         return SegmentorInputs(voxels, inverse, batch.sizes, labels, geometry, own)
 
     def forward(self, voxels: SparseTensor, geometry: Any = None) -> Tensor:
@@ -270,13 +273,14 @@ class VoxelSegmentor(Model):
         return {"labels": _best_classes(self(inputs.voxels, inputs.geometry))[inputs.point_voxel]}
 
     def predicts_padded(self) -> bool:
-        """Returns true without blocks or voting, unless the backbone's `prepare` may sync."""
+        """Returns true without blocks, voting or `neighbours`, unless the backbone may sync."""
         syncs = hasattr(self.backbone, "prepare") and not vars(type(self.backbone)).get(
             "ignores_spare_rows"
         )
         return (
             self._needs_one_pass()
             and not syncs
+            and not getattr(self.point_branch, "neighbours", 0)
             and keeps(self, VoxelSegmentor, "prepare", "predict")
         )
 
