@@ -12,10 +12,16 @@ from mmsparse.autoconfig.survey import choose_reader, warn_of
 from mmsparse.autoconfig.text import Proposal
 from mmsparse.datasets.folder.layout import find_layout, report_left_out
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION
+from mmsparse.datasets.folder.tool_labels import unmarked_exports
 from mmsparse.datasets.sweeps import MAX_SWEEPS
 from mmsparse.utils.checks import check_count
 from mmsparse.utils.sealed import is_replaceable, write_sealed
 from mmsparse.visualization.own_pictures import check_replaceable
+
+_UNMARKED = (
+    "pre-labels that were uploaded without their clouds count as yours in this format, and not in "
+    '"Sly Point Cloud Format"'
+)
 
 
 def write_folder_config(
@@ -30,7 +36,7 @@ def write_folder_config(
     force: bool,
     list_all: bool,
     checkpoint: Path | None = None,
-    sweeps: int = 0,
+    sweeps: int | None = None,
     poses: str | None = None,
     model: str | None = None,
     size: str | None = None,
@@ -49,10 +55,6 @@ def write_folder_config(
     preview = path.with_name(f"{path.stem}_preview.png")
     check_replaceable(preview, "--out")
 
-    if not check_count("--sweeps", sweeps, 0, MAX_SWEEPS) and poses:
-        raise ValueError("--poses is for --sweeps")
-    if sweeps and kitti_root:
-        raise ValueError(f"{root} is in KITTI's layout for objects, which has no earlier sweeps")
     if checkpoint and (model or size):
         raise ValueError("--from takes the checkpoint's own model, so it has no --model or --size")
     if model is not None:
@@ -61,6 +63,14 @@ def write_folder_config(
             raise ValueError(f"{model} is for {task}, and --task is {stated}")
     choice = Choice(model, size or "small")
     start = None if checkpoint is None else read_start(checkpoint)
+    if sweeps is None:
+        sweeps = start.source.sweeps if start else 0
+    if not check_count("--sweeps", sweeps, 0, MAX_SWEEPS) and poses:
+        raise ValueError("--poses is for --sweeps")
+    if sweeps and kitti_root:
+        raise ValueError(
+            f"{root} is in KITTI's layout for objects, which has no earlier sweeps: give --sweeps 0"
+        )
     if kitti_root:
         if SEGMENTATION in (task, start and start.task) or label_field or box_z or yaw_unit:
             raise ValueError(
@@ -102,9 +112,8 @@ def _propose(
             f"{reader.task}: start from a checkpoint of that task, or choose others with --task"
         )
     if reader.task == DETECTION:
-        shared = {path for frame in layout.frames for path in frame.boxes if path.suffix == ".xml"}
-        problem = 'this format cannot tell unedited pre-labels, as "Sly Point Cloud Format" can'
-        warn_of(sorted(str(path.relative_to(root)) for path in shared), problem)
+        unmarked = sorted(str(path.relative_to(root)) for path in unmarked_exports(layout))
+        warn_of(unmarked, _UNMARKED)
         encoding = replace(reader.encoding, zeros=int(sweeps > 0), sweeps=sweeps)
         reader = replace(
             reader, encoding=encoding, box_z=box_z or "bottom", yaw_unit=yaw_unit, poses=poses

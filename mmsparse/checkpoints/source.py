@@ -32,6 +32,7 @@ class Source:
         model: The model that its config describes, with untrained weights, if it can be built.
         settings: That config's `model` section, for a checkpoint of ours.
         trained_on: Its record of the training data.
+        sweeps: How many earlier clouds it joined to each of a folder's.
         voxel_size: What a checkpoint of mmdetection3d's records as that, if anything.
         foreign: The state_dict as stored, if that is mmdetection3d's.
         unknown: Why the classes are not known.
@@ -45,6 +46,7 @@ class Source:
     model: Model | None = None
     settings: dict[str, Any] | None = None
     trained_on: dict[str, str] = field(default_factory=dict)
+    sweeps: int = 0
     voxel_size: list[float] | None = None
     foreign: dict[Any, Any] | None = None
     unknown: str = "the file does not record its classes"
@@ -115,5 +117,8 @@ def _read_ours(path: Path) -> Source:
         unknown = f"its model cannot be built ({error})"
         return Source(path, state, settings=section or {}, trained_on=trained_on, unknown=unknown)
     dataset = settings.get("train_dataset") or settings.get("val_dataset")
-    fields = schema.encoding_of(dataset, model).fields if dataset else None
-    return Source(path, state, model.classes, row_names(model), fields, model, section, trained_on)
+    encoding = schema.encoding_of(dataset, model)
+    fields, rows = encoding.fields if dataset else None, row_names(model)
+    return Source(
+        path, state, model.classes, rows, fields, model, section, trained_on, encoding.sweeps
+    )

@@ -27,7 +27,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--box-z", choices=["bottom", "centre", "center"], help="of boxes in plain text")
     add("--yaw-unit", choices=["radians", "degrees"], help="of boxes in plain text")
     add("--from", dest="checkpoint", type=Path, metavar="CHECKPOINT", help="to fine-tune")
-    add("--sweeps", type=int, default=0, metavar="N", help="earlier clouds to join to each")
+    add(
+        "--sweeps",
+        type=int,
+        metavar="N",
+        help="earlier clouds to join (default: as in --from, or 0)",
+    )
     add("--poses", choices=["none"], help="for the sweeps of a sensor that stands still")
     add("--force", action="store_true", help="replace the config even if you have edited it")
     add("--list", action="store_true", help="name every file that is not used, with the reason")

@@ -32,6 +32,10 @@ class BoxFinder:
         self._last: tuple[Path, int] | None = None  # the sequence, and the time in it
         self._first_id = self._free_id = 0
 
+    def number_from(self, first_id: int) -> None:
+        """Leaves the ids below this to others. Call it before the first cloud."""
+        self._free_id = first_id
+
     def __call__(self, source: Source, found: Prediction) -> Boxes:
         boxes = found.from_score(self._min_score).to_boxes()
         return self._tracked(source, boxes) if self.tracks else boxes

@@ -18,6 +18,7 @@ from mmsparse.inference.predictor import Prediction, Predictor
 from mmsparse.inference.ranking import RANKING, unsure_of, write_ranking
 from mmsparse.inference.sources import Source, Sources
 from mmsparse.inference.tiles import TileLabeller
+from mmsparse.inference.tool_results import ToolResults
 from mmsparse.io import PointCloud
 from mmsparse.io.prediction_record import PredictionRecord
 from mmsparse.utils.checks import check_count
@@ -101,6 +102,8 @@ class ResultWriter:
         unsure = {}
         for cloud, path in self._files.items() if len(self._files) > 1 else ():
             if (frame := frames.get(cloud)) and (frame.boxes if detects else frame.point_labels):
+                continue
+            if isinstance(self._results, ToolResults) and cloud in self._results.kept:
                 continue
             if cloud in self._unsure:
                 unsure[cloud] = self._unsure[cloud]

@@ -15,12 +15,19 @@ from mmsparse.io.labelling import ToolFolder
 
 
 class ToolResults:
-    """`results.Results` describes the methods. `find` is None for a model that labels points."""
+    """`results.Results` describes the methods. `find` is None for a model that labels points.
+
+    Attributes:
+        kept: The clouds so far for which the folder has the user's own labels.
+    """
 
     in_order = True
 
     def __init__(self, tool: ToolFolder, find: BoxFinder | None) -> None:
-        self._tool, self._find, self._kept = tool, find, 0
+        self._tool, self._find = tool, find
+        self.kept: set[Path] = set()
+        if find and find.tracks:  # or a new track would join another object in the user's labels
+            find.number_from(tool.free_id())
 
     def suffix(self, cloud: Path) -> str:
         return ""
@@ -39,15 +46,15 @@ class ToolResults:
         lines = [self._tool.next_step]
         with self._tool:
             yield lines
-        if self._kept:
-            lines.insert(0, f"Your own labels of {self._kept:,} of the clouds are kept as they are")
+        if kept := len(self.kept):
+            lines.insert(0, f"Your own labels of {kept:,} of the clouds are kept as they are")
 
     def write(
         self, source: Source, path: Path, found: Prediction
     ) -> tuple[Counter[str], dict[str, Any]]:
         boxes = self._find(source, found) if self._find else None
         if self._tool.has_own_labels(path.name):
-            self._kept += 1
+            self.kept.add(source.path)
         else:
             self._tool.add(path.name, source.read(), boxes, None if self._find else found.labels)
         if boxes is not None:

@@ -1,7 +1,7 @@
 """PCL's PCD files: ascii, binary and binary_compressed."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +17,7 @@ from mmsparse.io.text import encode
 from mmsparse.io.whole_numbers import check_labels_fit, is_whole, whole_range
 from mmsparse.utils.files import atomic_write
 
+_TITLE = ".PCD v0.7 - Point Cloud Data file format"
 _ENCODINGS = ("ascii", "binary", "binary_compressed")
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f2", "f4", "f8"}
 _LISTS = ("fields", "size", "type", "count")
@@ -178,12 +179,19 @@ def stored_points(cloud: PointCloud) -> np.ndarray:
     return np.rec.fromarrays(list(columns.values()), layout).view(np.ndarray)
 
 
-def write_cloud(path: Path, cloud: PointCloud) -> None:
-    """Writes a new binary file, whole or not at all."""
+def read_comments(path: Path) -> list[str]:
+    """The comments in a file's header."""
+    lines = _Pcd(path).header.lines
+    return [line[1:].strip().decode(errors="replace") for line in lines if line.startswith(b"#")]
+
+
+def write_cloud(path: Path, cloud: PointCloud, comments: Sequence[str] = ()) -> None:
+    """Writes a new binary file, whole or not at all. Each of `comments` is one line."""
     points = stored_points(cloud)
     names = points.dtype.names or ()
+    lines = "".join(f"# {line}\n" for line in (_TITLE, *comments))
     header = (
-        f"# .PCD v0.7 - Point Cloud Data file format\nVERSION 0.7\nFIELDS {' '.join(names)}\n"
+        f"{lines}VERSION 0.7\nFIELDS {' '.join(names)}\n"
         f"SIZE {' '.join(str(points.dtype[name].itemsize) for name in names)}\n"
         f"TYPE {' '.join(points.dtype[name].kind.upper() for name in names)}\n"
         f"COUNT{' 1' * len(names)}\nWIDTH {len(points)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\n"

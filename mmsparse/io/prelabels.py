@@ -1,7 +1,7 @@
 """Knowing a model's labels again after a labelling tool has saved them in its own way.
 
 A mark is a digest of one cloud's labels as they were predicted. It travels in a tag where the tool
-keeps tags, and otherwise in a record beside the label files.
+keeps tags, and otherwise in a record beside the label files or in a comment of the cloud.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmsparse.io.pcd import read_comments
 from mmsparse.io.text import bare, composed, read_text
 from mmsparse.utils.files import append_line
 
@@ -61,6 +62,12 @@ def mark_of_boxes(boxes: np.ndarray, names: Sequence[str]) -> str:
 
 def mark_of_bytes(data: bytes) -> str:
     return "m" + hashlib.sha256(data).hexdigest()[:16]  # no tool takes it for a number
+
+
+def marks_in_cloud(path: Path) -> set[str]:
+    """Those that a PCD file has as comments, each after `PRELABEL_TAG` and a space."""
+    pairs = (comment.partition(" ") for comment in read_comments(path))
+    return {mark for tag, _, mark in pairs if tag == PRELABEL_TAG}
 
 
 def record_mark(label_file: Path, mark: str) -> None:

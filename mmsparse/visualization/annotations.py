@@ -61,6 +61,11 @@ def annotate(source: Source, wanted: Wanted, max_points: int) -> Annotated:
     near = [] if wanted.alone else source.boxes_near()
     boxes = find_boxes(source.path, named_boxes, near, wanted.min_score)
     notes = next((one for one in map(read_box_notes, reversed(boxes)) if any(one)), BoxNotes())
+    if source.is_recorded and notes.stamp not in (None, source.stamp):
+        raise ValueError(
+            f"the boxes of {source.title} have the stamp {notes.stamp}, and the frame has "
+            f"{source.stamp}: they were predicted for another recording or topic"
+        )
     finder = LabelFinder(source, cloud, wanted.field, wanted.classes, search=not wanted.alone)
     points = finder.find(predicted_labels, of_points)
     labels, names, truth, _ = points or (None,) * 4

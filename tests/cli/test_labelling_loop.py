@@ -113,6 +113,20 @@ def test_a_tools_folder_is_prelabelled_in_place_around_the_users_labels(models, 
     assert [Path(name).stem for name, _ in ranking("site")] == ["3", "0", "deep_2"]
 
 
+def test_new_tracks_and_the_ranking_leave_the_users_frames_alone(models):
+    for index in range(3):
+        save(Path(f"drive/{index}.npy"), np.load("new/0.npy"))
+    command = models[0], "drive", "--track", "--format=sustech", "-o", "site"
+    assert predict(*command) == 0
+    corrected = Path("site/label/0.json")
+    first, second, *_ = json.loads(corrected.read_text())
+    corrected.write_text(json.dumps([first | {"obj_id": "2"}, second | {"obj_id": "red van"}]))
+    assert predict(*command) == 0
+    assert sorted(read_boxes("site/label/2.json").ids) == [3, 4, 5, 6]
+    assert [Path(name).stem for name, _ in ranking("site")] == ["1", "2"]
+    assert find_layout("site").left_out[Path("site/ranking.csv").absolute()] == "notes"
+
+
 def test_a_review_neither_loses_its_labels_nor_accepts_later_ones(models, capsys):
     assert predict(models[0], "new", "--format=sustech", "-o", "site") == 0
     save(Path("site/label/reviewed.txt"), "3\n")

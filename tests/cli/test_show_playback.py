@@ -82,6 +82,15 @@ def test_a_recording_plays_in_part_or_gives_one_picture():
     assert "run.v2_000003" in Path("a.svg").read_text()
 
 
+def test_the_boxes_of_another_recording_of_that_name_are_refused(capsys):
+    write_recording(Path("run.bag"), [points(10)] * 2)
+    Path("found").mkdir()
+    for stamp, status in ((START + PERIOD, 0), (START + 99 * PERIOD, 1)):
+        io.write_boxes("found/run_000001.json", car(1), stamp=stamp)
+        assert main(["show", "run.bag", "--boxes", "found", "-o", "run.html"]) == status
+    assert "for another recording or topic" in capsys.readouterr().err
+
+
 def test_a_long_recording_is_thinned_to_the_size_and_never_held_whole(capsys):
     write_recording(Path("long.bag"), [points(20_000)] * 60)  # 19 MB
     played("long.bag", "--frames", ":2")  # imports

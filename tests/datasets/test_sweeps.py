@@ -83,3 +83,16 @@ def test_what_sweeps_lack_is_named(site):
         dataset(sweeps=1)
     with pytest.raises(ValueError, match="no time stamps"):
         dataset(sweeps=1, poses="none")
+
+
+def test_fine_tuning_keeps_the_checkpoints_sweeps(site, capsys):
+    def sweeps(*words):
+        assert main(["init", "site", "--from=model.pth", "-o", "tuned.py", *words]) == 0
+        return load_config("tuned.py").resolved()["train_dataset"].get("sweeps", 0)
+
+    assert main(["init", "site", "--sweeps=2"]) == 0
+    save_lively(load_config("site.py", {"voxel_size": [0.4, 0.4, 0.4]}), Path("model.pth"))
+    assert sweeps() == 2
+    (site / "poses.csv").unlink()
+    assert main(["init", "site", "--from=model.pth"]) == 1
+    assert "--sweeps 0" in capsys.readouterr().err and sweeps("--sweeps=0") == 0

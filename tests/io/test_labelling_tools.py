@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from own_folders import FAR, save, yard
 
 from mmsparse.datasets import FolderDataset
 from mmsparse.datasets.folder.layout import find_layout
+from mmsparse.datasets.folder.tool_labels import unmarked_exports
 from mmsparse.io import Boxes, PointCloud, read_boxes, read_point_labels, read_points
 from mmsparse.io.labelling import TOOLS
 from mmsparse.io.pcd import write_cloud
@@ -172,6 +174,19 @@ def test_the_points_tell_the_length_of_cvats_tracklets(tmp_path, tags):
     found = read_boxes(path, cloud=tmp_path / "velodyne_points/data/c.pcd")
     np.testing.assert_allclose(found.boxes, boxes.boxes)
     assert found.ids.tolist() == [1, 2, 3, 4]
+
+
+def test_prelabels_are_known_by_their_clouds_in_cvats_tracklets(tmp_path):
+    path, boxes = tracklets(tmp_path / "export", "w", "h")
+    cloud, clouds = frame(0)[0], path.parent / "velodyne_points/data"
+    assert unmarked_exports(find_layout(path.parent)) == {path}
+    with TOOLS["cvat"](tmp_path / "upload", CLASSES) as writer:
+        writer.add("a", cloud, boxes)
+        writer.add("c", cloud, boxes[:3])  # to which the export has added a box
+    shutil.copytree(tmp_path / "upload/ds0/pointcloud", clouds, dirs_exist_ok=True)
+    assert labelled(path.parent) == ["c"] and not unmarked_exports(find_layout(path.parent))
+    save(path.with_name("reviewed.txt"), "a")
+    assert labelled(path.parent) == ["a", "c"]
 
 
 def test_tracklets_that_the_points_do_not_settle_are_refused(tmp_path):

@@ -196,7 +196,7 @@ def _files(root: Path, left_out: LeftOut) -> list[Path]:
         for path in filter(Path.is_file, paths):
             # A copy of a list of classes is as good as the user's own.
             copied = path.name.lower() not in CLASS_LISTS and record.knows_contents(path)
-            if copied or record.cloud_of(path):
+            if (copied or record.cloud_of(path)) and not is_note(path):
                 left_out[path] = f"unedited predictions (deleting {where} accepts them)"
     return [path.relative_to(root) for path in paths if path not in left_out]
 

@@ -150,7 +150,8 @@ class Reader:
             if not timeline.poses and self.poses != STILL:
                 raise ValueError(
                     f"{cloud.parent} has no poses.csv or poses.txt to join sweeps by. For a sensor "
-                    f'that stands still, set poses="{STILL}" (--poses {STILL} of init)'
+                    f'that stands still, set poses="{STILL}" (--poses {STILL} of init). To use '
+                    "each cloud alone, set sweeps=0 (--sweeps 0)"
                 )
             if not timeline.stamps:
                 raise ValueError(

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmsparse.io import box_exports
+from mmsparse.io import box_exports, tracklets
 from mmsparse.io.box_json import load_json
 from mmsparse.io.labelling.in_place import mark_of_file
-from mmsparse.io.prelabels import REVIEWED, Reviews, mark_of_boxes, recorded_marks
+from mmsparse.io.prelabels import REVIEWED, Reviews, mark_of_boxes, marks_in_cloud, recorded_marks
 
 if TYPE_CHECKING:
     from mmsparse.datasets.folder.layout import Layout
@@ -48,6 +48,16 @@ def set_aside_unchecked(layout: "Layout", lists: Sequence[Path]) -> None:
                     frame.why_unlabelled = reason
 
 
+def unmarked_exports(layout: "Layout") -> set[Path]:
+    """The label files that have lost any marks, and whose clouds have none to go by."""
+    return {
+        path
+        for frame in layout.frames
+        for path in frame.boxes
+        if path.name == tracklets.FILE_NAME and not marks_in_cloud(frame.cloud)
+    }
+
+
 def _doubt(path: Path, cloud: Path, recorded: set[str] | None) -> str | None:
     if recorded:
         return UNEDITED if mark_of_file(path) in recorded else None
@@ -60,4 +70,5 @@ def _doubt(path: Path, cloud: Path, recorded: set[str] | None) -> str | None:
     if not found.rows:
         return UNTOUCHED
     mark = mark_of_boxes([row.box for row in found.rows], [row.name for row in found.rows])
-    return UNEDITED if mark in found.marks else None
+    marks = marks_in_cloud(cloud) if path.name == tracklets.FILE_NAME else found.marks
+    return UNEDITED if mark in marks else None

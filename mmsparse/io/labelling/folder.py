@@ -92,22 +92,28 @@ class ToolFolder(ABC):
                 "that you have checked, or choose an --out that it does not cover"
             )
         path = self._cloud(name)
-        if name not in self._old_clouds:
-            shift = _shift(cloud.xyz)
-            pcd.write_cloud(path, _for_tools(cloud, shift))
-        else:
-            shift = _shift_of_copy(path, cloud)
+        shift = _shift_of_copy(path, cloud) if name in self._old_clouds else _shift(cloud.xyz)
         if shift.any():
             moved = ", ".join(f"{a} by {-s:.0f}" for a, s in zip(AXES, shift, strict=True) if s)
             warnings.warn(f"the tool draws in float32, so clouds are moved: {moved}", stacklevel=1)
             if boxes is not None:
                 boxes = replace(boxes, boxes=boxes.boxes - np.pad(shift, (0, 4)))
+        if name not in self._old_clouds:
+            pcd.write_cloud(path, _for_tools(cloud, shift), self._comments(boxes))
         self._added.add(name.casefold())
         return self._label(path, boxes, labels) or path
 
     def has_own_labels(self, name: str) -> bool:
         """Whether the frame `name` has labels here that someone made, corrected or reviewed."""
         return False
+
+    def free_id(self) -> int:
+        """A track id above all that are numbered in the frames that `has_own_labels`."""
+        return 0
+
+    def _comments(self, boxes: Boxes | None) -> list[str]:
+        """For the header of a frame's cloud."""
+        return []
 
     def _cloud(self, name: str) -> Path:
         return self._old_clouds.get(name) or self.folder / self.cloud_folder / f"{name}.pcd"

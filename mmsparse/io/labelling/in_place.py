@@ -14,6 +14,7 @@ from mmsparse.io.labelling.folder import ToolFolder, centred, colour, xyz_table
 from mmsparse.io.prelabels import mark_of_boxes, mark_of_bytes, record_mark, recorded_marks
 from mmsparse.utils.files import atomic_write
 
+_MOST_NUMBERED_ID = 2**31  # larger ones stand for ids that are text
 _MOST_POINT_CLASSES = 128  # labelCloud's point labels are int8
 
 
@@ -33,6 +34,14 @@ class _InPlace(ToolFolder):
     def has_own_labels(self, name: str) -> bool:
         counts = Path.exists if self._review_of(name) else self._is_own
         return any(map(counts, self._label_files(name)))
+
+    def free_id(self) -> int:
+        files = (
+            self._label_files(name)[0] for name in self._old_clouds if self.has_own_labels(name)
+        )
+        ids = (read_boxes(file).ids for file in files if file.exists())
+        numbered = (own[own < _MOST_NUMBERED_ID] for own in ids if own is not None)
+        return 1 + max((int(own.max(initial=-1)) for own in numbered), default=-1)
 
     def _is_own(self, path: Path) -> bool:
         marks = self._marks[path.parent].get(path.name)

@@ -146,6 +146,10 @@ class CvatFolder(_Project):
     def _shape(self, size: list[float], yaw: float) -> tuple[list[float], float]:
         return size, yaw
 
+    def _comments(self, boxes: Boxes | None) -> list[str]:
+        """Its "Kitti Raw Format" drops all tags, but gives the clouds back as they were."""
+        return [f"{PRELABEL_TAG} {mark_of_boxes(boxes.boxes, boxes.names)}"] if boxes else []
+
     def _note_object(self, owner: Item, track: int) -> None:
         super()._note_object(owner, track)
         if track >= 0:  # without this, CVAT makes a shape of each box and no track
