@@ -199,3 +199,12 @@ def test_our_table_names_its_clouds_wherever_they_are_moved(tmp_path):
 def test_tables_that_do_not_fit_are_refused(tmp_path, text, words):
     with pytest.raises(ValueError, match=words):
         Timeline(folder_of(tmp_path, {"poses.txt": text})[0])
+
+
+def test_names_that_are_stamps_go_by_their_value_whatever_their_decimals(tmp_path):
+    names = [
+        f"scan_{stamp}" for stamp in (1700000000.9, 1700000001.05, 1700000001.125, 1700000001.2)
+    ]
+    for name in names:
+        np.zeros((1, 4), np.float32).tofile(tmp_path / f"{name}.bin")
+    assert Timeline(tmp_path / f"{names[0]}.bin").names == names

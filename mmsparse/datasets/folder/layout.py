@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from mmsparse.datasets.folder.file_kinds import (
@@ -133,9 +134,10 @@ def find_layout(data_root: StrPath) -> Layout:
     return layout
 
 
-def natural_order(name: str) -> list[str | int]:
-    """A sorting key that puts 9 before 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+def natural_order(name: str) -> list[str | Decimal]:
+    """A sorting key that puts 9 before 10, and the time stamp 1700000000.25 before 1700000000.5."""
+    parts = re.split(r"(1\d{9}\.\d+|\d+)", name)
+    return [Decimal(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def summary(root: Path, left_out: Mapping[Path, str], most: int = _NAMED) -> str:
