@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmsparse.io.pcd import read_comments
 from mmsparse.io.text import bare, composed, read_text
@@ -50,7 +51,7 @@ class Reviews:
         return None
 
 
-def mark_of_boxes(boxes: np.ndarray, names: Sequence[str]) -> str:
+def mark_of_boxes(boxes: ArrayLike, names: Sequence[str]) -> str:
     """The same for (G, 7) boxes in any order, and after a tool has rounded them."""
     values = np.array(boxes, np.float64).reshape(-1, 7)
     values[:, 2] += values[:, 5] / 2  # tools round the middle
