@@ -85,7 +85,7 @@ def measure(checkpoint: Path, tile: Path, device: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.large_tiles", description=__doc__)
     add = parser.add_argument
-    add("--millions", type=float, nargs="+", default=[12.5, 25, 100], help="of points in each tile")
+    add("--millions", type=float, nargs="+", default=[25, 100], help="of points in each tile")
     add("--density", type=float, default=25, help="points a square metre (default: 25)")
     add("--checkpoint", type=Path, help="by default, the least model, untrained")
     add("--device", default="cpu")
