@@ -66,7 +66,7 @@ class Metric(BaseMetric):
         if not results:
             raise ValueError(f"{type(self).__name__} was given no samples")
         scores = self.compute_scores(results)
-        heading = f"Scores of {len(results)} frames"
+        heading = f"Scores of {self.describe(results)}"
         if isinstance(scores, tuple):
             scores, table = scores
             heading += ", in %"
@@ -103,6 +103,10 @@ class Metric(BaseMetric):
                 str(name): dict(zip(map(str, columns), cells, strict=True)) for name, *cells in rows
             }
         return details
+
+    def describe(self, results: list) -> str:
+        """Returns what `results` are of, for the table's heading, such as "12 frames"."""
+        return f"{len(results):,} frame{'s' * (len(results) != 1)}"
 
     def compute_details(self, results: list) -> dict[str, Detail]:
         """Returns tables of `results` by key, for `test` but not validation. By default none."""

@@ -24,6 +24,7 @@ class _Counts:
     """The cells of a sample's confusion matrix that are not 0."""
 
     file: str
+    is_block: bool
     cells: np.ndarray
     points: np.ndarray
 
@@ -70,7 +71,15 @@ class SegmentationMetric(Metric):
         columns = len(self.classes) + 1
         points = np.bincount((truth * columns + predicted % columns)[truth >= 0])
         cells = np.flatnonzero(points)
-        return _Counts(_BLOCK.sub("", str(sample.get("id", ""))), cells, points[cells])
+        file, is_block = _BLOCK.subn("", str(sample.get("id", "")))
+        return _Counts(file, bool(is_block), cells, points[cells])
+
+    def describe(self, results: list) -> str:
+        """Returns what `results` are of: frames, or blocks of some files."""
+        if not all(counts and counts.is_block for counts in results):
+            return super().describe(results)
+        blocks, files = len(results), len({counts.file for counts in results})
+        return f"{blocks:,} block{'s' * (blocks != 1)} of {files:,} file{'s' * (files != 1)}"
 
     def compute_scores(self, results: list) -> tuple[Scores, Table]:
         """Returns the scores of `results`, in percent, and their table. Without labels, none."""

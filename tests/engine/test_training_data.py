@@ -30,7 +30,8 @@ def scored(monkeypatch):
 
     def run(*options):
         assert main(["test", CHECKPOINT, *options]) == 0
-        count, note = re.match(r"Scores of (\d+) frames, in %(?: \((.*)\))?", said[-1]).groups()
+        table = next(text for text in reversed(said) if text.startswith("Scores of"))
+        count, note = re.match(r"Scores of (\d+) [^,]+, in %(?: \((.*)\))?", table).groups()
         return int(count), note
 
     return run

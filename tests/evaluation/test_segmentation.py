@@ -94,4 +94,14 @@ def test_a_note_is_in_the_heading(monkeypatch):
         metric.process([{"point_labels": [0]}], [{"labels": [0]}])
         metric.evaluate(1)
     headings = [text.splitlines()[0] for text in logged]
-    assert headings == ["Scores of 1 frames, in %", "Scores of 1 frames, in % (trained on)"]
+    assert headings == ["Scores of 1 frame, in %", "Scores of 1 frame, in % (trained on)"]
+
+
+def test_the_heading_counts_blocks_and_their_files(monkeypatch):
+    logged = []
+    monkeypatch.setattr("mmsparse.evaluation.base.print_log", lambda text, _: logged.append(text))
+    metric = SegmentationMetric(["a"])
+    for name in ("a.laz block 0", "a.laz block 7", "b.laz block 0"):
+        metric.process([{"id": name, "point_labels": [0]}], [{"labels": [0]}])
+    metric.evaluate(3)
+    assert logged[0].startswith("Scores of 3 blocks of 2 files, in %\n")
