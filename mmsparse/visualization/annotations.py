@@ -10,7 +10,7 @@ from mmsparse.datasets.folder.file_kinds import holds_boxes, plain_stem
 from mmsparse.io.box_notes import BoxNotes, read_box_notes
 from mmsparse.visualization.found_boxes import find_boxes, is_box_file
 from mmsparse.visualization.found_labels import LabelFinder
-from mmsparse.visualization.nearby import files_named
+from mmsparse.visualization.nearby import files_named, sources_named
 from mmsparse.visualization.scene import Scene, make_scene
 from mmsparse.visualization.sources import Source
 
@@ -37,11 +37,14 @@ def annotate(source: Source, wanted: Wanted, max_points: int) -> Annotated:
     """Reads the cloud and all that goes with it."""
     cloud, lacking = source.read(), {}
 
-    def files_of(given: Path | None, suffixes: Sequence[str]) -> list[Path]:
+    def files_of(given: Path | None, suffixes: Sequence[str], clouds: bool = False) -> list[Path]:
         if given is None or not given.is_dir():
             return [] if given is None else [given]
         folder = source.folder_in(given)
-        if not (files := files_named(source.path, [folder], suffixes)):
+        files = files_named(source.path, [folder], suffixes)
+        if clouds and not files:
+            files = sources_named(source.path, folder)
+        if not files:
             names = f"{plain_stem(source.path)} with any of {' '.join(dict.fromkeys(suffixes))}"
             lacking[given] = f"{folder}: has no file named {names}"
         return files
@@ -50,7 +53,7 @@ def annotate(source: Source, wanted: Wanted, max_points: int) -> Annotated:
     # Where none looks like boxes, their reader says what is wrong.
     named_boxes = [list(filter(holds_boxes, box_files)) or box_files]
     suffixes = *io.POINT_LABEL_SUFFIXES, source.path.suffix, *io.BOX_SUFFIXES
-    label_files = files_of(wanted.labels, suffixes)
+    label_files = files_of(wanted.labels, suffixes, clouds=True)
     of_points = [p for p in label_files if p.suffix == source.path.suffix or not is_box_file(p)]
     if not of_points:
         named_boxes.append(label_files)

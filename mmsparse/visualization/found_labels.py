@@ -8,6 +8,7 @@ import numpy as np
 
 from mmsparse import io
 from mmsparse.io.class_lists import check_listed, without_numbers
+from mmsparse.io.scene_folders import is_scene
 from mmsparse.visualization.label_fields import (
     added_field,
     changed_field,
@@ -99,6 +100,7 @@ class LabelFinder:
         # Beside a prediction, the field may be the prediction's alone.
         is_optional = is_truth and field in self._cloud.fields
         is_label_file = (field is None or is_optional) and suffix in io.POINT_LABEL_SUFFIXES
+        is_label_file &= not is_scene(path)
         may_be_copy = path.suffix == self._path.suffix and suffix != ".bin"
         try:
             copy = io.read_points(path) if may_be_copy or not is_label_file else None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mmsparse.datasets.folder.file_kinds import is_label_folder, plain_stem, untagged
-from mmsparse.io.scene_folders import as_one_file
+from mmsparse.io.scene_folders import COORD, as_one_file
 
 _Found = TypeVar("_Found")
 _Source = TypeVar("_Source")
@@ -29,6 +29,14 @@ def files_named(cloud: Path, folders: Sequence[Path], suffixes: Sequence[str]) -
         ]
     files = filter(os.path.isfile, found)
     return [path for path in files if not (cloud.exists() and path.samefile(cloud))]
+
+
+def sources_named(copy: Path, folder: Path) -> list[Path]:
+    """The E57 file or the scene in `folder` of which a PLY file may be the copy."""
+    if copy.suffix.lower() != ".ply":
+        return []
+    scenes = [one / COORD for one in (folder, folder / copy.stem) if one.name == copy.stem]
+    return files_named(copy, [folder], [".e57"]) + list(filter(Path.is_file, scenes))
 
 
 def files_near(cloud: Path, suffixes: Sequence[str]) -> list[Path]:

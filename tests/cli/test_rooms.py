@@ -121,3 +121,15 @@ def test_a_model_finds_normals_under_their_other_names():
     fields = {"nz": np.array([3.0]), "ny": np.array([2.0]), "nx": np.array([1.0])}
     encoding = Encoding({"normal_x": 1, "normal_y": 1, "normal_z": 1})
     assert encoding.features(fields, 1, "a.ply").tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("truth", ["rooms/val", "rooms/val/c", "rooms/val/c/coord.npy", "scans"])
+def test_a_scene_or_a_scan_is_the_truth_for_its_labelled_copy(truth, capsys):
+    scene = room(2)
+    labels = scene["segment"][:, 0].clip(0)
+    save(Path("rooms/val/c/segment.npy"), labels)
+    write_e57(Path("scans/c.e57"), [cartesian(scene["coord"]) | {"las:classification": labels}])
+    source = "scans/c.e57" if truth == "scans" else "rooms/val/c/coord.npy"
+    write_point_labels(source, "c.ply", np.r_[1 - labels[:30], labels[30:]])
+    assert main(["show", "c.ply", "--labels", truth, "-o", "c.html"]) == 0
+    assert "30 of 1,500 scored points are wrong" in capsys.readouterr().out
