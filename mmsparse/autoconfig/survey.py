@@ -18,6 +18,7 @@ from mmsparse.datasets.folder.selection import Selection
 from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS
 from mmsparse.io import LABEL_FIELDS, PointCloud, read_points
 from mmsparse.io.box_json import LABELCLOUD_CLASSES, labelcloud_mode
+from mmsparse.io.las import is_las
 from mmsparse.io.whole_numbers import is_whole
 
 INPUT_FIELDS = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
@@ -25,6 +26,7 @@ FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation
 PROBED_CLOUDS = 50  # looked at for a field of labels
 _UNNAMED = (".npy", ".txt", ".xyz", ".csv", ".tsv", ".asc", ".pts")  # columns may have no names
 _LABEL_FIELD = re.compile("|".join([*LABEL_FIELDS, r"segment\d+"]))  # as ScanNet's segment20
+_UNCLASSIFIED = 1  # in LAS, where 0 is "never classified"
 RETURN_FIELDS = ("return_number", "number_of_returns")  # which mean the same in every file
 
 
@@ -186,6 +188,7 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
     """Reads every labelled cloud, and names all the unreadable files in one error."""
     result, label_field = Survey(layout, reader), reader.encoding.label_field
     fields_seen: set[str] = set()
+    top_classes: dict[str, int] = {}  # of the tiles whose labels are the LAS standard's
 
     def look(frame: Frame) -> None:
         cloud = reader.cloud(frame)
@@ -194,6 +197,8 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
             result.excluded.append(frame.name)
             return
         size = len(cloud.xyz)
+        if size and label_field == "classification" and is_las(frame.cloud):
+            top_classes[frame.name] = int(cloud.fields[label_field].max())
         bounds = np.percentile(cloud.xyz, [1, 99], axis=0) if size else np.zeros((2, 3))
         inputs = {
             k: np.nan_to_num(v, posinf=0, neginf=0)
@@ -215,6 +220,8 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
         raise ValueError(f"every labelled cloud in {layout.root} is empty")
 
     warn_of(result.excluded, f"no field {label_field}, so left out")
+    if not layout.class_lists:
+        _leave_out_raw_tiles(result, top_classes)
     warn_of([cloud.frame.name for cloud in result.clouds if not cloud.size], "no points")
     scored = [cloud.frame.name for cloud in result.clouds if reader.has_scores(cloud.frame)]
     warn_of(scored, "labels that carry scores, so a model predicted them")
@@ -225,6 +232,15 @@ def survey(layout: Layout, reader: Reader, inspect: Callable[[Frame, PointCloud]
                 "clouds, so that x, y and z are lengths in one unit"
             )
     return result
+
+
+def _leave_out_raw_tiles(found: Survey, top_classes: dict[str, int]) -> None:
+    """Beside classified tiles, a raw one would teach that ground and roofs are "unclassified"."""
+    raw = [name for name, top in top_classes.items() if top <= _UNCLASSIFIED]
+    if len(raw) < len(top_classes):
+        found.clouds = [cloud for cloud in found.clouds if cloud.frame.name not in raw]
+        found.excluded += raw
+        warn_of(raw, "not classified (every point has class 0 or 1), so left out")
 
 
 def warn_of(names: Sequence[str], problem: str) -> None:

@@ -82,7 +82,10 @@ class BinnedTiles:
 
     def _read(self, path: Path) -> BinnedTile:
         layout, within_bounds = read_layout(path), True
-        scale = self.scale(read_crs(layout).units)
+        units = read_crs(layout).units
+        if self._check:
+            self._model.check_unit(one_point(self._model, units), self._divide, str(path))
+        scale = self.scale(units)
         slack = _HEADER_SLACK * self._near / scale[0]
         low, high = layout.bounds[0, :2] - slack, layout.bounds[1, :2] + slack
         points, outline = (BinnedPoints(self._folder, self._near, self._fields) for _ in range(2))

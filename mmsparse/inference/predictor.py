@@ -149,6 +149,18 @@ class Predictor:
         }
         return replace(cloud, xyz=xyz, fields=fields, units=None)
 
+    def check_unit(self, cloud: PointCloud, divide: Mapping[str, float] | None, name: str) -> None:
+        """Raises if `divide` contradicts the unit that `cloud`, which is called `name`, states."""
+        divisor = self.divisors(divide).get("xyz")
+        if divisor is None or self.encoding.unit is None or cloud.units is None:
+            return
+        if not np.allclose(self.encoding.factors(cloud) * divisor, 1, rtol=0.01):
+            raise ValueError(
+                f"{name}: its coordinate system has units of {cloud.units[0]:.4g} m, and "
+                f"{cloud.units[1]:.4g} m in z, but --divide xyz={divisor:g} takes them for "
+                f"{self.encoding.unit / divisor:.4g} m. Leave that out for this file, {WAY_OUT}"
+            )
+
     def outline(self, cloud: PointCloud) -> np.ndarray:
         """Returns the rows of a `cloud` in the model's units that matter beyond `reach.near`.
 
@@ -211,8 +223,9 @@ class Predictor:
             name: For error messages. A list may have one for each cloud.
             divide: Brings the input to the units of the training data, as `dict(xyz=1000,
                 intensity=255)` does. Boxes come back in the cloud's own units.
-            check: Refuse input that is off by a factor of 20 from the training data, or that
-                lies nearly all outside a detector's range.
+            check: Refuse input that is off by a factor of 20 from the training data, that
+                states another unit than `divide` does, or that lies nearly all outside a
+                detector's range.
             min_score: Keep only the boxes that score this much.
 
         Returns:
@@ -231,7 +244,7 @@ class Predictor:
             names = [f"{name} at index {index}" for index in range(len(sources))]
         if len(names) != len(sources):
             raise ValueError(f"there are {len(sources)} clouds and {len(names)} names")
-        clouds = map(partial(self._cloud, divisors), sources, names)
+        clouds = map(partial(self._cloud, divisors, check=check), sources, names)
         recentres = self.task == "detection" and self.encoding.recentre
         run = self._in_pieces if self.encoding.block_size or recentres else self._whole
         found = [self._result(*one, divisors.get("xyz", 1)) for one in run(clouds, check)]
@@ -248,10 +261,14 @@ class Predictor:
             (divisors[key.lower()],) = check_sizes(f"the divisor of {key}", [value], 1)
         return divisors
 
-    def _cloud(self, divisors: Mapping[str, float], points: Points, name: str) -> Cloud:
+    def _cloud(
+        self, divisors: Mapping[str, float], points: Points, name: str, check: bool = False
+    ) -> Cloud:
         if isinstance(points, str | os.PathLike):
             name = os.fspath(points)
             points = self.read(name)
+        if check and isinstance(points, PointCloud):
+            self.check_unit(points, divisors, name)
         return as_cloud(points, name, self.encoding, self._width, divisors)
 
     def _whole(self, clouds: Iterator[Cloud], check: bool) -> Iterator[tuple[Cloud, Output, float]]:

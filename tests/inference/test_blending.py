@@ -102,6 +102,30 @@ def test_feet_are_converted_and_a_file_without_a_unit_is_not(model, tmp_path):
         assert np.median(np.abs(found.heights * FOOT - want.heights)) < 1e-3
 
 
+def test_a_divisor_does_not_overrule_a_stated_unit_unasked(model, folder, tmp_path, capsys):
+    xyz, _, classes = site(side=20, houses=[], density=2)
+    in_metres = save_tile(tmp_path / "in/m.las", xyz, classes, IN_METRES)
+    save_tile(tmp_path / "in/bare.las", xyz / FOOT, classes)
+    with pytest.raises(ValueError, match=r"m\.las: its coordinate system has units of 1 m"):
+        model.predict(in_metres, divide=dict(xyz=1 / FOOT))
+    command = ["predict", str(folder / "run/latest.pth"), str(tmp_path / "in"), "--pictures=0"]
+    command += ["--divide=xyz=3.28", f"--out={tmp_path}/out"]
+    assert main(command) == 1 and "takes them for 0.3049 m" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("out/*.las")] == ["bare.las"]
+    assert main([*command, "--no-check"]) == 0
+
+
+def test_a_tile_that_nobody_classified_is_not_trained_on(tmp_path):
+    xyz, _, classes = site(side=40, houses=[(4, 4, 14, 10)], density=2)
+    save_tile(tmp_path / "site/done.las", xyz, classes)
+    save_tile(tmp_path / "site/field.las", xyz + 100, np.full_like(classes, GROUND))
+    save_tile(tmp_path / "site/raw.las", xyz + 200, np.ones_like(classes))
+    with pytest.warns(UserWarning, match=r"not classified.*left out: raw\.las$"):
+        config = config_for(tmp_path / "site")
+    assert "unclassified" not in config["classes"]
+    assert config["train_dataset"]["exclude"] == config["val_dataset"]["exclude"] == ["raw.las"]
+
+
 def test_a_folder_trains_in_its_commonest_unit(tmp_path):
     xyz, _, classes = site(side=40, houses=[(4, 4, 14, 10)], density=2)
     for name, unit, crs in (("a", FOOT, IN_FEET), ("b", FOOT, IN_FEET), ("c", 1, IN_METRES)):
