@@ -47,7 +47,7 @@ class BinnedTiles:
         self._unusable: set[Path] = set()
 
     def get(self, path: Path) -> BinnedTile:
-        self._tiles[path] = self._tiles.pop(path, None) or self._read(path)
+        self._tiles[path] = self._tiles.pop(path) if path in self._tiles else self._read(path)
         return self._tiles[path]
 
     def neighbour(self, path: Path) -> BinnedTile | None:

@@ -79,7 +79,8 @@ def site(count=2500, sides=(70, 30)):
 def save_tile(path, points, crs=METRES, classes=1):
     header = laspy.LasHeader(point_format=6)
     header.offsets = points[:1, :3].sum(0).round()
-    header.add_crs(pyproj.CRS(crs))
+    if crs:
+        header.add_crs(pyproj.CRS(crs))
     tile = laspy.LasData(header)
     tile.xyz, tile.intensity = points[:, :3], points[:, 3]
     tile.classification = np.broadcast_to(classes, len(points))
@@ -220,7 +221,7 @@ def test_units_are_checked_where_the_points_are_as_dense_as_they_lie(
     save_checkpoint("m.pth", load_checkpoint(model) | {"input_spread": asdict(spread)})
     points = site(4000, (32, 32))
     assert point_spacing(points[:400, :3]) > 0.7 > point_spacing(points[:, :3])
-    assert predict("m.pth", save_tile("cm.las", points * [100, 100, 100, 1])) == 1
+    assert predict("m.pth", save_tile("cm.las", points * [100, 100, 100, 1], crs=None)) == 1
     assert "cm.las: its points lie about" in capsys.readouterr().err
     assert predict("m.pth", "cm.las", "--divide=xyz=100") == 0
 

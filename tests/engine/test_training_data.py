@@ -106,7 +106,7 @@ def test_blocks_that_were_trained_on_stay_out(tmp_path, monkeypatch, scored, cap
     held, _ = scored()
     save_csv(tmp_path / "data/a.csv", xyz, label=np.where(xyz[:, 0] < xyz[:, 0].mean(), 2, 5))
     assert scored() == (held, None)
-    assert main(["test", CHECKPOINT, "--cfg-options", "block_size=7"]) == 1
+    assert main(["test", CHECKPOINT, "--cfg-options", "block_size=11"]) == 1
     assert "was trained on every labelled cloud" in capsys.readouterr().err
     save_csv(tmp_path / "data/a.csv", xyz[1:], label=values[1:])
     assert main(["test", CHECKPOINT]) == 1
