@@ -124,8 +124,7 @@ def on_scans(folder: Path, kitti: Path, checkpoint: Path) -> Iterator[list[Any]]
         for kind, scored in (("boxes", tracks), ("whole tracks", with_mean_scores(tracks))):
             candidates = (score(scored, step / 20) for step in range(20))
             results[f"{name}, {kind}"] = max(candidates, key=lambda result: result["MOTA"])
-    confident = [above(boxes, MIN_SCORE) for boxes in found]
-    results["predict --track"] = score(track(Tracker, confident), 0.0)
+    results["predict --track"] = score(track(Tracker, found), MIN_SCORE)
     for name, result in results.items():
         values = [result[column] for column in columns]
         yield [name, *(value if isinstance(value, float) else str(value) for value in values)]

@@ -26,7 +26,7 @@ train_dataset = dict(
     ],
 )
 
-epochs = 100
+epochs = 200
 batch_size = 2
 val_interval = 10000
 optimizer = dict(lr=0.0005, weight_decay=0.05)

@@ -11,7 +11,7 @@ VOXELS, LEAST_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
 COARSER = 1.25  # than other voxels, as the points' own shapes give the detail
 BLOCK_VOXELS = 30  # along a side
 NEIGHBOURS = 16
-BATCH_SIZE, STEPS = 5, 2200  # a few minutes of a CPU, as every sample is as many voxels wide
+BATCH_SIZE, STEPS = 5, 3200  # a few minutes of a CPU, as every sample is as many voxels wide
 
 
 def is_airborne(found: Survey, voxel: float, unit: float | None) -> bool:

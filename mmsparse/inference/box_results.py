@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmsparse.inference.predictor import Prediction
 from mmsparse.inference.sources import Source
 from mmsparse.io import Boxes, write_boxes
@@ -19,7 +21,7 @@ MIN_SCORE = 0.3
 
 
 class BoxFinder:
-    """Gives a prediction's confident boxes or, if it `tracks`, the tracks that they continue.
+    """Gives a prediction's confident boxes or, if it `tracks`, the confident tracks.
 
     It then needs the clouds in order. No two tracks of a run share an id.
     """
@@ -37,8 +39,11 @@ class BoxFinder:
         self._free_id = first_id
 
     def __call__(self, source: Source, found: Prediction) -> Boxes:
-        boxes = found.from_score(self._min_score).to_boxes()
-        return self._tracked(source, boxes) if self.tracks else boxes
+        if not self.tracks:
+            return found.from_score(self._min_score).to_boxes()
+        # Weak boxes carry a track through the frames in which its object is hard to see.
+        tracks = self._tracked(source, found.to_boxes())
+        return tracks[np.asarray(tracks.scores) >= self._min_score]
 
     def _tracked(self, source: Source, boxes: Boxes) -> Boxes:
         sequence, time = self._last or (None, 0)

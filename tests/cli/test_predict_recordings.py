@@ -115,6 +115,19 @@ def test_tracks_move_over_the_ground_where_there_are_poses(predict, perfect, dri
     np.testing.assert_allclose(velocities, [[-EGO_SPEED, 0], [-EGO_SPEED, 3]], atol=0.5)
 
 
+def test_weak_boxes_carry_a_strong_track_and_make_none(predict, drive, tmp_path, monkeypatch):
+    scores = iter([[0.9, 0.2]] * 6 + [[0.2, 0.2]] * (FRAMES - 6))
+
+    def one(model, points):
+        boxes = np.c_[points.xyz, np.tile([4, 2, 1.5, np.pi / 2], (2, 1))]
+        return Prediction(model.classes, np.zeros(2, int), boxes, np.array(next(scores)))
+
+    monkeypatch.setattr(Predictor, "predict", lambda m, cs, *_, **__: [one(m, c) for c in cs])
+    assert predict(drive, "--track") == 0
+    frames = map(read_boxes, sorted((tmp_path / "predictions").glob("drive*.json")))
+    assert [frame.ids.tolist() for frame in frames] == [[0]] * FRAMES
+
+
 def test_a_folder_is_tracked_in_name_order(predict, perfect, tmp_path):
     (folder := tmp_path / "drive/points").mkdir(parents=True)
     for index in range(FRAMES):
