@@ -14,6 +14,7 @@ from mmsparse.datasets.transforms.scene import (
 from mmsparse.datasets.transforms.surveys import (
     BlurFields,
     RandomGables,
+    RandomLower,
     RandomStretch,
     RandomThin,
     RandomTilt,
@@ -34,6 +35,7 @@ __all__ = [
     "RandomChoice",
     "RandomFlip",
     "RandomGables",
+    "RandomLower",
     "RandomRotate",
     "RandomScale",
     "RandomStretch",

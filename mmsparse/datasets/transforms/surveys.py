@@ -97,6 +97,30 @@ class RandomStretch(Transform):
 
 
 @TRANSFORMS.register_module()
+class RandomLower(Transform):
+    """Cuts a level slice out of what stands on the ground, so that tall buildings teach low ones.
+
+    It is for points whose z is their height above the ground. Roofs and crowns keep their shape.
+
+    Args:
+        above: Where the slice begins. It ends below at least half of the higher points.
+        probability: How often.
+    """
+
+    def __init__(self, above: float = 2.0, probability: float = 0.5) -> None:
+        (self.above,) = check_sizes("above", [above], 1)
+        self.probability = check_fraction("probability", probability)
+
+    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        room = sample["points"][:, 2] - self.above
+        if rng.random() < self.probability and (room > 0).any():
+            depth = np.median(room[room > 0]) * np.sqrt(rng.random())
+            sample["points"] = sample["points"].copy()
+            sample["points"][room > depth, 2] -= depth
+            take_points(sample, (room <= 0) | (room > depth))
+
+
+@TRANSFORMS.register_module()
 class RandomWaves(Transform):
     """Moves points up and down in smooth waves, as an estimate of rough ground errs.
 
@@ -150,6 +174,9 @@ class RandomThin(Transform):
 class BlurFields(Transform):
     """Now and then mixes fields with noise, so that a model does not lean on them.
 
+    Each class has a level of its own in that noise, as roofs are dark in one town and light in
+    the next.
+
     Args:
         columns: Of the points. The first field is 3. Their values lie from 0 to 1.
         probability: How often. The noise then has a random share, up to all.
@@ -168,7 +195,9 @@ class BlurFields(Transform):
         if rng.random() < self.probability:
             share = min(rng.uniform(0, 1.5), 1)
             values = points[:, self.columns]
-            noise = rng.normal(rng.uniform(0.2, 0.8), rng.uniform(0, 0.2), values.shape).clip(0, 1)
+            labels = sample.get("point_labels", np.zeros(len(points), int))
+            levels = rng.uniform(0.15, 0.85, (labels.max(initial=0) + 2, 1))[labels]
+            noise = rng.normal(levels, rng.uniform(0, 0.2), values.shape).clip(0, 1)
             sample["points"] = points.copy()
             sample["points"][:, self.columns] = values + share * (noise - values)
 
