@@ -1,6 +1,6 @@
 """Labelling a cloud in blocks that overlap, on a grid that is fixed in the cloud's coordinates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import tee
 
 import numpy as np
@@ -24,7 +24,7 @@ def label_blended(
     xyz: np.ndarray,
     wanted: np.ndarray,
     encoding: Encoding,
-    lattice: Sequence[float],
+    lattice: np.ndarray,
     classes: int,
     run: Pass,
 ) -> Output:

@@ -8,6 +8,7 @@ wider than any window are known by their walls. Lengths are in metres, and a cel
 from itertools import product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage, sparse, special
 
 from mmsparse.datasets.rasters import (
@@ -29,6 +30,9 @@ STOREYS = 4  # of roofs that rise from other roofs
 EDGE, IN_LINE = 6, 0.12  # how far ground is followed to an edge, and how straight it must go on
 NEARBY = 48  # the radius in which a field's values are compared
 PIT = 1.5  # a point this far below all around it is noise
+PIT_LAYERS = 6  # of noise, of which the deeper hides the next
+HOLE = 1.0  # so is a point this far below a smooth surface
+SMOOTH_CELLS, SMOOTH = 8, 0.6  # that is so many of 5 x 5 cells within this height
 
 
 def measure(xyz: np.ndarray, fields: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -88,9 +92,28 @@ def _at(surface: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def _pits(z: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """Cells that lie far below the many around them, alone or with two others."""
-    low = filled & (z < window_min(np.where(filled, z, np.inf), 5) + PIT)
-    return low & (window_sum(low, 5) < 3.5) & (window_sum(filled, 5) > 30)
+    """Cells whose lowest point is noise. One that is missed would sink all the ground around it."""
+    usable, crowded = filled & ~_holes(z, filled), window_sum(filled, 5) > 30
+    for _ in range(PIT_LAYERS):
+        # Far below the many around them, alone or with two others.
+        low = usable & (z < window_min(np.where(usable, z, np.inf), 5) + PIT)
+        usable &= ~(low & crowded & (window_sum(low, 5) < 3.5))
+    return filled & ~usable
+
+
+def _holes(z: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    """Cells below a smooth surface, with at most two neighbours at their own height.
+
+    Treetops are not smooth, so the ground that is seen between them stays.
+    """
+    heights = np.where(filled, z, np.nan).astype(np.float32)
+    holes = filled & (z + HOLE < -window_min(np.where(filled, -z, np.inf), 2))
+    around = sliding_window_view(np.pad(heights, 2, constant_values=np.nan), (5, 5))[holes]
+    above = np.sort(around.reshape(-1, 25) - heights[holes][:, None], axis=1)
+    bottom, top = above[:, : 1 - SMOOTH_CELLS], above[:, SMOOTH_CELLS - 1 :]
+    covered = ((bottom > HOLE) & (top - bottom < SMOOTH)).any(1)
+    holes[holes] = covered & ((np.abs(above) < SMOOTH / 2).sum(1) <= 3)
+    return holes
 
 
 def _objects(z: np.ndarray, usable: np.ndarray) -> np.ndarray:

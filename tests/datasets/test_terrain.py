@@ -51,6 +51,17 @@ def test_noise_below_the_ground_is_left_there():
     )
 
 
+@pytest.mark.parametrize("relief", [level, hills])
+@pytest.mark.parametrize("depths", [(1, 5), (3, 40)])
+def test_much_noise_at_many_depths_does_not_sink_the_ground(relief, depths):
+    xyz, heights, classes = site(relief)
+    random = np.random.default_rng(0)
+    noise = random.choice(len(xyz), 200, replace=False)
+    xyz[noise, 2] -= heights[noise] + random.uniform(*depths, len(noise))
+    classes[noise] = 7
+    assert (np.abs(heights_of(xyz) - heights)[classes == GROUND] < 0.3).mean() > 0.98
+
+
 def test_order_far_points_and_all_but_the_lowest_do_not_matter():
     xyz, _, _ = site(hills)
     want, order = heights_of(xyz), np.random.default_rng(0).permutation(len(xyz))

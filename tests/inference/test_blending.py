@@ -164,7 +164,7 @@ def test_weights_fall_evenly_across_a_seam():
             yield {"shares": np.tile([origin[0] < 30, origin[0] > 30], (len(rows), 1)) * 1.0}
 
     encoding = Encoding(block_size=10, block_overlap=5)
-    found = label_blended(xyz, np.ones(60, bool), encoding, [1, 1], 2, run)
+    found = label_blended(xyz, np.ones(60, bool), encoding, np.ones(2), 2, run)
     np.testing.assert_array_equal(found["labels"], xyz[:, 0] > 30)
     want = (0.5 + np.abs(xyz[:, 0] - 30) / 10).clip(0, 1)
     np.testing.assert_allclose(found["confidence"], want, rtol=1e-6)

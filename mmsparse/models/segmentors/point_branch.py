@@ -85,7 +85,10 @@ class PointBranch(nn.Module):
             return torch.cat([points, _shapes(offsets)], 1)
 
     def describe(self, points: Tensor, cells: Tensor) -> Tensor:
-        """Returns the own features (P, channels) of what `with_shapes` gave, in `cells` (P, 3)."""
+        """Returns the own features (P, channels) of `points` in `cells` (P, 3).
+
+        The points are as `with_shapes` gives them.
+        """
         within = (points[:, :3] / self.cell - cells).to(points.dtype)
         heights = (points[:, 2:3] / self.heights).tanh()
         return self.own(torch.cat([2 * within, points[:, 3:], heights], 1))
