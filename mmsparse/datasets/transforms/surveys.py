@@ -107,7 +107,7 @@ class RandomLower(Transform):
         probability: How often.
     """
 
-    def __init__(self, above: float = 2.0, probability: float = 0.5) -> None:
+    def __init__(self, above: float = 2.0, probability: float = 0.3) -> None:
         (self.above,) = check_sizes("above", [above], 1)
         self.probability = check_fraction("probability", probability)
 
@@ -174,9 +174,6 @@ class RandomThin(Transform):
 class BlurFields(Transform):
     """Now and then mixes fields with noise, so that a model does not lean on them.
 
-    Each class has a level of its own in that noise, as roofs are dark in one town and light in
-    the next.
-
     Args:
         columns: Of the points. The first field is 3. Their values lie from 0 to 1.
         probability: How often. The noise then has a random share, up to all.
@@ -195,9 +192,7 @@ class BlurFields(Transform):
         if rng.random() < self.probability:
             share = min(rng.uniform(0, 1.5), 1)
             values = points[:, self.columns]
-            labels = sample.get("point_labels", np.zeros(len(points), int))
-            levels = rng.uniform(0.15, 0.85, (labels.max(initial=0) + 2, 1))[labels]
-            noise = rng.normal(levels, rng.uniform(0, 0.2), values.shape).clip(0, 1)
+            noise = rng.normal(rng.uniform(0.2, 0.8), rng.uniform(0, 0.2), values.shape).clip(0, 1)
             sample["points"] = points.copy()
             sample["points"][:, self.columns] = values + share * (noise - values)
 
