@@ -10,6 +10,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,8 @@ def report(model: Predictor, east: PointCloud, delft: PointCloud) -> None:
     print(format_table(table))
 
     # Whole coarsest voxels move the blocks alone. Any other distance moves the voxels too.
-    labels, coarsest = model.predict(east).labels, model.module.voxel_size[0] * model.module.stride
+    module: Any = model.module
+    labels, coarsest = model.predict(east).labels, module.voxel_size[0] * module.stride
     for what, distance in (("blocks", 5 * coarsest), ("blocks and voxels", 17.3)):
         moved = replace(east, xyz=east.xyz + np.array([distance, distance, 0]))
         changed = (model.predict(moved).labels != labels).mean()

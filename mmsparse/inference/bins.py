@@ -47,7 +47,7 @@ class RowFile:
 
     def __init__(self, folder: Path, dtype: np.dtype) -> None:
         self.dtype, self._length = dtype, 0
-        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
 
     def __len__(self) -> int:
         return self._length

@@ -73,7 +73,7 @@ def _of_text(text: str) -> Crs | None:
     if not (crs.is_projected or is_local):
         return Crs(z_unit=z_unit)
     plane = crs.sub_crs_list[0] if crs.is_compound else crs
-    plane = plane.source_crs if plane.is_bound else plane
+    plane = (plane.source_crs or plane) if plane.is_bound else plane
     code = plane.to_epsg()
     return Crs(f"EPSG:{code}" if code else plane.name, axes[0].unit_conversion_factor, z_unit)
 

@@ -140,7 +140,7 @@ class RandomWaves(Transform):
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         points = sample["points"] = sample["points"].copy()
         height = self.height * rng.random() ** 2 * np.sqrt(2 / WAVES)
-        for length in np.exp(rng.uniform(*np.log(self.lengths), WAVES)):
+        for length in np.exp(rng.uniform(np.log(self.lengths[0]), np.log(self.lengths[1]), WAVES)):
             points[:, 2] += height * np.sin(
                 2 * np.pi * (_along(points, rng) / length + rng.random())
             )

@@ -60,8 +60,9 @@ class PointBranch(nn.Module):
         )
         self.from_point = nn.Linear(channels, out_channels, bias=False)
         self.mix = nn.Linear(out_channels, out_channels)
-        for layer in (self.own[0], self.own[2]):
-            nn.init.kaiming_normal_(layer.weight)
+        for layer in self.own:
+            if isinstance(layer, nn.Linear):
+                nn.init.kaiming_normal_(layer.weight)
 
     def follow(self, voxel_channels: int) -> None:
         """Adds the layer that reads a backbone's `voxel_channels` features."""
