@@ -44,7 +44,6 @@ def transforms(unit: float, fields: dict[str, Any]) -> list[str]:
         'dict(type="RandomThin", least=0.1)',
         f'dict(type="RandomStretch", {above})',
         f'dict(type="RandomGables", widths=[{lengths(4, 14)}], {above})',
-        f'dict(type="RandomLower", {above})',
         f'dict(type="RandomTilt", slope=0.5, {above})',
         f'dict(type="RandomWaves", height={lengths(0.15)}, lengths=[{lengths(4, 40)}], '
         f"banks={lengths(2)})",

@@ -4,7 +4,6 @@ import pytest
 from mmsparse.datasets.transforms import (
     BlurFields,
     RandomGables,
-    RandomLower,
     RandomStretch,
     RandomThin,
     RandomTilt,
@@ -40,15 +39,6 @@ def test_high_points_tilt_as_a_plane(seed):
     high = before[:, 2] > 7
     gradient, residual, *_ = np.linalg.lstsq(before[high, :2], (after - before)[high, 2])
     assert residual < 1e-6 and 0 < np.hypot(*gradient) <= 0.3
-
-
-@seeds
-def test_lowering_cuts_one_slice_out(seed):
-    after, before = apply(RandomLower(probability=1), seed)
-    drop, low = before[:, 2] - after[:, 2], before[:, 2] <= 2
-    assert low.sum() == (POINTS[:, 2] <= 2).sum() and not drop[low].any()
-    assert np.ptp(drop[~low]) < 1e-5 < drop[~low].min() and 2 < after[~low, 2].min() < 2.1
-    assert (POINTS[:, 2] > 2).sum() <= 2 * (~low).sum() + 1
 
 
 @seeds

@@ -14,7 +14,6 @@ from mmsparse.datasets.transforms.scene import (
 from mmsparse.datasets.transforms.surveys import (
     BlurFields,
     RandomGables,
-    RandomLower,
     RandomStretch,
     RandomThin,
     RandomTilt,
@@ -35,7 +34,6 @@ __all__ = [
     "RandomChoice",
     "RandomFlip",
     "RandomGables",
-    "RandomLower",
     "RandomRotate",
     "RandomScale",
     "RandomStretch",

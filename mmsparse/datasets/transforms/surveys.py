@@ -97,30 +97,6 @@ class RandomStretch(Transform):
 
 
 @TRANSFORMS.register_module()
-class RandomLower(Transform):
-    """Cuts a level slice out of what stands on the ground, so that tall buildings teach low ones.
-
-    It is for points whose z is their height above the ground. Roofs and crowns keep their shape.
-
-    Args:
-        above: Where the slice begins. It ends below at least half of the higher points.
-        probability: How often.
-    """
-
-    def __init__(self, above: float = 2.0, probability: float = 0.3) -> None:
-        (self.above,) = check_sizes("above", [above], 1)
-        self.probability = check_fraction("probability", probability)
-
-    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
-        room = sample["points"][:, 2] - self.above
-        if rng.random() < self.probability and (room > 0).any():
-            depth = np.median(room[room > 0]) * np.sqrt(rng.random())
-            sample["points"] = sample["points"].copy()
-            sample["points"][room > depth, 2] -= depth
-            take_points(sample, (room <= 0) | (room > depth))
-
-
-@TRANSFORMS.register_module()
 class RandomWaves(Transform):
     """Moves points up and down in smooth waves, as an estimate of rough ground errs.
 
