@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mmsparse.autoconfig.survey import RETURN_FIELDS, Survey
-from mmsparse.datasets.encoding import LOCAL, PER_CLOUD
+from mmsparse.datasets.encoding import LOCAL, PER_CLOUD, direction_columns
 
 VOXELS, LEAST_WIDTH = (0.05, 10), 20  # metres: what suits the ground filter
 COARSER = 1.25  # than other voxels, as the points' own shapes give the detail
@@ -40,11 +40,14 @@ def transforms(unit: float, fields: dict[str, Any]) -> list[str]:
         return ", ".join(f"{length / unit:.3g}" for length in metres)
 
     above = f"above={lengths(2)}"
-    steps = [
-        'dict(type="RandomThin", least=0.1)',
+    reshaping = [
         f'dict(type="RandomStretch", {above})',
         f'dict(type="RandomGables", widths=[{lengths(4, 14)}], {above})',
         f'dict(type="RandomTilt", slope=0.5, {above})',
+    ]
+    steps = [
+        'dict(type="RandomThin", least=0.1)',
+        *([] if direction_columns(fields, ()) else reshaping),  # normals would not follow it
         f'dict(type="RandomWaves", height={lengths(0.15)}, lengths=[{lengths(4, 40)}], '
         f"banks={lengths(2)})",
     ]

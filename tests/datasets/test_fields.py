@@ -8,7 +8,9 @@ from mmsparse.datasets import LidarDataset, SimulatedDataset, transforms
 from mmsparse.structures import Batch, Field, declare, take_points
 
 CLASSES = ["Car", "Pole"]
+BENDING = ["RandomGables", "RandomStretch", "RandomTilt", "RandomWaves"]
 STEPS = {
+    "BlurFields": dict(columns=[7]),
     "DropColor": dict(probability=1, first_column=7),
     "FilterRange": dict(point_range=(-25, -25, -9, 25, 25, 9)),
     "JitterObjects": {},
@@ -21,6 +23,7 @@ STEPS = {
     "RandomChoice": dict(transforms=[dict(type="RandomRotate"), dict(type="ShufflePoints")]),
     "RandomFlip": dict(x=0.5),
     "RandomRotate": {},
+    "RandomThin": dict(least=0.5),
     "RandomScale": dict(scale_range=(0.5, 2)),
     "ShufflePoints": {},
 }
@@ -104,7 +107,15 @@ def assert_in_step(sample):
 
 
 def test_every_transform_is_tried():
-    assert sorted(STEPS) == sorted(transforms.__all__)
+    assert sorted([*STEPS, *BENDING]) == sorted(transforms.__all__)
+
+
+@pytest.mark.parametrize("name", BENDING)
+def test_what_bends_points_refuses_boxes(name):
+    dataset = Marked([dict(type=name)])
+    with pytest.raises(ValueError, match="boxes cannot follow"):
+        for seed in range(20):
+            dataset.sample(0, seed)
 
 
 @pytest.mark.parametrize("first", STEPS)

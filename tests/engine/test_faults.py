@@ -76,7 +76,7 @@ def test_a_full_disk_stops_training_in_one_line_and_loses_nothing(fault, long, m
 
 
 def test_a_full_disk_leaves_the_last_prediction(fault):
-    command = ["predict", str(SECOND), "cloud.npy", "--pictures=0", "--device=cpu"]
+    command = ["predict", str(SECOND), "cloud.npy", "--pictures=0", "--device=cpu", "--redo"]
     assert main(command) == 0
     before = Path("predictions/cloud.json").read_bytes()
     with full_disk(10):

@@ -49,10 +49,17 @@ fused_sparse_conv(Tensor features, Tensor weight, Tensor kernel_map_table, SymIn
     kernel_map_sources, bool kernel_map_symmetric, int kernel_map_fan_out, bool
     kernel_map_flipped, Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor?
     variance, float eps, Tensor? residual, bool relu) -> Tensor;
+gather_rows(Tensor input, Tensor idx) -> Tensor;
 neighbor_table(Tensor queries, Tensor sites, Tensor index, SymInt[] offsets, SymInt[] stride, bool
     divide, SymInt mode) -> Tensor;
+packed_knn(SymInt k, Tensor xyz, Tensor offset, Tensor? queries=None, Tensor? query_offset=None,
+    float? spare_distance=None) -> (Tensor, Tensor);
 reach_sites(Tensor coords, SymInt[] offsets, SymInt[] stride, bool divide, SymInt[] bounds, SymInt
     fan_out) -> Tensor;
+segment_broadcast(Tensor rows, Tensor segments_ids, SymInt segments_count, Tensor? features=None,
+    str op="copy") -> Tensor;
+segment_reduce(Tensor features, Tensor segments_ids, SymInt segments_count,
+    str reduction="sum") -> Tensor;
 to_dense(Tensor features, Tensor coords, Tensor? count, SymInt[] bounds, SymInt[] order) -> Tensor;
 unique_coords(Tensor coords) -> (Tensor, Tensor, Tensor);
 voxelize(Tensor points, Tensor? batch_index, float[] voxel_size, float[] point_range, SymInt

@@ -8,6 +8,7 @@ from sites import CORNER, GROUND, hills, intensities, save_tile, site, slope
 
 from mmsparse import load_model
 from mmsparse.__main__ import main
+from mmsparse.autoconfig.airborne import transforms
 from mmsparse.config.schema import build_section
 from mmsparse.datasets.blending import label_blended
 from mmsparse.datasets.encoding import Encoding
@@ -137,6 +138,14 @@ def test_a_folder_trains_in_its_commonest_unit(tmp_path):
     for index, name in enumerate(dataset.ids):
         tops[name[0]] = max(tops[name[0]], dataset[index]["points"][:, 2].max())
     assert tops == pytest.approx(dict.fromkeys("abc", 18 / FOOT), rel=0.02)
+
+
+def test_clouds_with_normals_are_not_reshaped():
+    plain, normals = (
+        " ".join(transforms(1, dict.fromkeys(f, 1))) for f in ([], ["nx", "ny", "nz"])
+    )
+    assert "Gables" in plain and "Tilt" in plain
+    assert "Thin" in normals and not any(word in normals for word in ("Gables", "Tilt", "Stretch"))
 
 
 def test_surroundings_are_scored_never_and_trained_on_only_if_not_held_out(folder):

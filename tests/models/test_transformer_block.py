@@ -68,8 +68,8 @@ def test_a_part_with_a_hook_is_called(name):
     [(2, nn.GELU("tanh"), True), (2, nn.ReLU(), True), (0, nn.BatchNorm1d(WIDTH), False)],
 )
 def test_a_replaced_part_is_called(place, part, replayed):
-    parts, rows = build("cpu"), torch.randn(3, 20, WIDTH)
-    parts[0].mlp[place] = part
+    parts, rows = build("cpu").double(), torch.randn(3, 20, WIDTH).double()
+    parts[0].mlp[place] = part.double()
     torch.testing.assert_close(outcome(fused, parts, *rows), outcome(plain, parts, *rows))
     assert (graph_obstacle(parts[0]) is None) == replayed
 

@@ -85,11 +85,13 @@ def test_it_learns_to_refine_and_score(config):
     true, model.roi_head.propose = torch.tensor(CARS).float(), rough_boxes
     middles, inputs = centred(true)[:, None], model.prepare(Batch.pack(cars([0], [1])))
     optimizer = torch.optim.Adam(model.parameters(), 0.003, fused=True)
-    for _ in range(40):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)
+    for _ in range(80):
         terms = model.loss(inputs)
         optimizer.zero_grad()
         sum(term for name, term in terms.items() if name.startswith("roi_")).backward()
         optimizer.step()
+        schedule.step()
     with torch.no_grad():
         stage = model._first_stage(inputs)[1]
         found = model.roi_head.find_boxes(stage)

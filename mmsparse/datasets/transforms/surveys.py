@@ -91,7 +91,7 @@ class RandomStretch(Transform):
         (self.above,) = check_sizes("above", [above], 1)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
-        points = sample["points"] = sample["points"].copy()
+        points = _to_bend(sample)
         points[:, :2] *= rng.uniform(*self.across)
         points[:, 2] += (points[:, 2] - self.above).clip(0) * (rng.uniform(*self.upwards) - 1)
 
@@ -114,7 +114,7 @@ class RandomWaves(Transform):
         self.lengths = check_interval("lengths", check_sizes("lengths", lengths, 2))
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
-        points = sample["points"] = sample["points"].copy()
+        points = _to_bend(sample)
         height = self.height * rng.random() ** 2 * np.sqrt(2 / WAVES)
         for length in np.exp(rng.uniform(np.log(self.lengths[0]), np.log(self.lengths[1]), WAVES)):
             points[:, 2] += height * np.sin(
@@ -173,8 +173,16 @@ class BlurFields(Transform):
             sample["points"][:, self.columns] = values + share * (noise - values)
 
 
+def _to_bend(sample: Sample) -> np.ndarray:
+    """The sample's points, as a new array."""
+    if "boxes" in sample:
+        raise ValueError("boxes cannot follow points that are tilted, stretched or folded")
+    sample["points"] = sample["points"].copy()  # another field may be a view of it
+    return sample["points"]
+
+
 def _lift(sample: Sample, rise: np.ndarray, above: float) -> None:
-    points = sample["points"] = sample["points"].copy()
+    points = _to_bend(sample)
     room = (points[:, 2] - above).clip(0)
     points[:, 2] += rise.clip(-room * 0.8, room * 2)
 
