@@ -149,7 +149,8 @@ def test_outputs_that_are_not_finite_are_an_error(program, name):
 
 
 def test_the_operators_in_files_keep_their_schemas(program):
-    nodes = [node for name in PROGRAMS for node in program(name).graph.nodes]
+    parts = [part for name in PROGRAMS for part in program(name).modules()]
+    nodes = [node for part in parts if hasattr(part, "graph") for node in part.graph.nodes]
     held = {n.target for n in nodes if getattr(n.target, "namespace", None) == "mmsparse"}
     pinned = [torch._C.parse_schema(f"mmsparse::{one.strip()}") for one in SCHEMAS.split(";")]
     assert {operator.name() for operator in held} == {schema.name for schema in pinned}
