@@ -26,6 +26,7 @@ from mmsparse.datasets.folder.layout import Frame, Layout
 from mmsparse.datasets.folder.reading import Reader
 from mmsparse.io import PointCloud
 from mmsparse.io.class_lists import ASPRS
+from mmsparse.io.las import is_las
 from mmsparse.utils.tables import Table, format_table
 
 MAX_CLASSES = 256
@@ -202,9 +203,9 @@ def _means_no_label(value: Any, counts: Counter[Any], found: Survey) -> bool:
 
 
 def _uses_asprs(found: Survey) -> bool:
-    is_las = all(cloud.frame.cloud.suffix.lower() in (".las", ".laz") for cloud in found.clouds)
+    all_las = all(is_las(cloud.frame.cloud) for cloud in found.clouds)
     by_field = found.reader.encoding.label_field == "classification"
-    return is_las and by_field and not found.layout.class_lists
+    return all_las and by_field and not found.layout.class_lists
 
 
 def _by_name(names: dict[Any, str]) -> dict[str, Any]:

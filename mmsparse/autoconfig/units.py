@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mmsparse.autoconfig.survey import warn_of
 from mmsparse.datasets.base import check_files
 from mmsparse.datasets.folder.layout import Frame
+from mmsparse.io.las import is_las
 from mmsparse.io.las_crs import read_crs
 from mmsparse.io.las_layout import read_layout
 
@@ -15,8 +16,7 @@ def stated_unit(frames: Sequence[Frame]) -> float | None:
     units: dict[str, float] = {}
 
     def note(frame: Frame) -> None:
-        is_las = frame.cloud.suffix.lower() in (".las", ".laz")
-        if is_las and (stated := read_crs(read_layout(frame.cloud)).units):
+        if is_las(frame.cloud) and (stated := read_crs(read_layout(frame.cloud)).units):
             units[frame.name] = stated[0]
 
     check_files(frames, lambda frame: [lambda: note(frame)])

@@ -6,9 +6,9 @@ from itertools import tee
 import numpy as np
 
 from mmsparse.datasets.encoding import Encoding
-from mmsparse.datasets.rasters import cell_keys, keys_around, rows_by_key
+from mmsparse.datasets.rasters import cell_keys, keys_around
 from mmsparse.datasets.tiling import Output, Pass, Piece
-from mmsparse.utils.columns import take_rows
+from mmsparse.utils.columns import rows_by_key, take_rows
 from mmsparse.utils.progress import track
 
 WIDER = 3  # times as wide as in training, so that less of a block is overlap
@@ -52,8 +52,10 @@ def label_blended(
             centre = (xyz[cells[key][0], :2] // size + 0.5) * size
             rows = np.sort(np.concatenate([cells[n] for n in keys_around(key) if n in cells]))
             depth = size / 2 + overlap - np.abs(take_rows(xyz, rows)[:, :2] - centre)
-            x, y = (depth / (2 * overlap)).clip(0, 1).T
-            rows, weights = rows[x * y > 0], (x * y)[x * y > 0]
+            along_x, along_y = (depth / (2 * overlap)).clip(0, 1).T
+            weights = along_x * along_y
+            inside = weights > 0
+            rows, weights = rows[inside], weights[inside]
             if wanted[rows].any():
                 corner = np.round(centre / lattice) * lattice
                 origin = encoding.floor(take_rows(xyz, rows), corner)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmsparse.datasets.floors import Floor
-from mmsparse.utils.columns import take_rows
+from mmsparse.utils.columns import rows_by_key, take_rows
 
 MAX_BLOCKS_ACROSS = 2**30
 
@@ -39,10 +39,10 @@ class BlockGrid:
     def blocks(self, cells: np.ndarray | None = None) -> dict[int, Block]:
         """By number. `cells` may put points into other blocks than they lie in."""
         cells = self.cell_of(self.xy) if cells is None else cells
-        order = np.argsort(cells, kind="stable")
-        numbers, starts = np.unique(cells[order], return_index=True)
+        rows_of = rows_by_key(cells)
+        numbers = np.array(list(rows_of), np.int64)
         centres = self.low + (np.stack(np.divmod(numbers, self.counts[1]), 1) + 0.5) * self.step
-        parts = zip(numbers.tolist(), np.split(order, starts[1:]), centres, strict=False)
+        parts = zip(rows_of, rows_of.values(), centres, strict=True)
         return {number: Block(rows, centre, self.step / 2) for number, rows, centre in parts}
 
     def origins(

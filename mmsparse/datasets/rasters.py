@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from mmsparse.utils.columns import take_rows
+from mmsparse.utils.columns import rows_by_key, take_rows
 
 SHEET = 1024  # cells along the side of what one map answers for
 REACH = 256  # cells around a sheet that its map holds too
@@ -33,13 +33,6 @@ def cell_keys(cells: np.ndarray) -> np.ndarray:
         raise ValueError(f"a point lies over {MAX_CELLS:.3g} cells from the origin; is it damaged?")
     x, y = cells.astype(np.int64).T
     return (x << 32) + y
-
-
-def rows_by_key(keys: np.ndarray) -> dict[int, np.ndarray]:
-    """The rows that have each of (N,) `keys`, ascending."""
-    order = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[order], prepend=keys[order[:1]] - 1))
-    return dict(zip(keys[order[starts]].tolist(), np.split(order, starts[1:]), strict=False))
 
 
 def keys_around(key: int) -> list[int]:

@@ -97,7 +97,10 @@ def _pits(z: np.ndarray, filled: np.ndarray) -> np.ndarray:
     for _ in range(PIT_LAYERS):
         # Far below the many around them, alone or with two others.
         low = usable & (z < window_min(np.where(usable, z, np.inf), 5) + PIT)
-        usable &= ~(low & crowded & (window_sum(low, 5) < 3.5))
+        pits = low & crowded & (window_sum(low, 5) < 3.5)
+        if not pits.any():
+            break
+        usable &= ~pits
     return filled & ~usable
 
 

@@ -8,7 +8,7 @@ import torch
 from mmsparse import ops
 from mmsparse.datasets.block_grid import MAX_BLOCKS_ACROSS, Block, BlockGrid
 from mmsparse.datasets.floors import Floor
-from mmsparse.utils.columns import take_rows
+from mmsparse.utils.columns import rows_by_key, take_rows
 from mmsparse.utils.progress import track
 
 CONTEXT = 1 / 6  # of a block's width: how far a segmentor sees past each of its sides
@@ -84,9 +84,7 @@ def detect_in_tiles(
     tile = tile_of(xyz)
     if np.abs(tile).max() > MAX_BLOCKS_ACROSS:
         raise ValueError(f"{name} spans {np.abs(tile).max():.3g} tiles; is it damaged?")
-    order = np.argsort(tile, kind="stable")
-    filled, starts = np.unique(tile[order], return_index=True)
-    rows_of = dict(zip(filled.tolist(), np.split(order, starts[1:]), strict=True))
+    rows_of = rows_by_key(tile)
     further = np.unique(tile[beyond])
 
     own = _within(first["boxes"], middle, step / 2 + margin / 4)

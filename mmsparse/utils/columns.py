@@ -1,4 +1,6 @@
-"""Narrow arrays with each column contiguous, on which NumPy is several times as quick."""
+"""Picking and grouping rows of narrow arrays. NumPy is quickest with each column contiguous."""
+
+from typing import Any
 
 import numpy as np
 
@@ -9,3 +11,10 @@ def take_rows(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
         return array[rows]
     rows = np.flatnonzero(rows) if rows.dtype == bool else rows
     return array.T.take(rows, 1).T if array.flags.f_contiguous else array.take(rows, 0)
+
+
+def rows_by_key(keys: np.ndarray) -> dict[Any, np.ndarray]:
+    """The rows that have each of (N,) `keys`, ascending."""
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=keys[order[:1]] - 1))
+    return dict(zip(keys[order[starts]].tolist(), np.split(order, starts[1:]), strict=False))

@@ -9,6 +9,7 @@ import numpy as np
 from mmsparse.datasets.folder.file_kinds import CLASS_LISTS
 from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS
 from mmsparse.io.class_lists import ASPRS, read_class_list
+from mmsparse.io.las import is_las
 from mmsparse.visualization.nearby import readable
 from mmsparse.visualization.predictions import is_prediction
 
@@ -40,7 +41,7 @@ def listed_names(path: Path) -> tuple[dict[int, str], list[Path]]:
 
 def standard_names(path: Path, field: str | None, values: np.ndarray) -> dict[int, str]:
     """Those of LAS, or of SemanticKITTI where both the layout and the ids are its own."""
-    if field == "classification" and path.suffix.lower() in (".las", ".laz"):
+    if field == "classification" and is_las(path):
         return {0: "never classified", **ASPRS}
     folders = [folder.name for folder in path.absolute().parents[:3]]
     if path.suffix != ".label" or "sequences" not in folders:

@@ -46,10 +46,8 @@ class PointBranch(nn.Module):
         self.channels = check_count("channels", channels, 1)
         self.out_channels = check_count("out_channels", out_channels, 1)
         self.neighbours = check_count("neighbours", neighbours)
-        self._derived = [
-            *SHAPES[: len(SHAPES) * bool(neighbours)],
-            *map("z/{}".format, HEIGHT_SCALES),
-        ]
+        shapes = SHAPES if neighbours else ()
+        self._derived = [*shapes, *(f"z/{scale}" for scale in HEIGHT_SCALES)]
         cell = torch.tensor(check_sizes("voxel_size", voxel_size), dtype=torch.float32)
         self.register_buffer("cell", cell, persistent=False)
         self.register_buffer("heights", cell[2] * torch.tensor(HEIGHT_SCALES), persistent=False)
