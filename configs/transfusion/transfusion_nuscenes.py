@@ -19,10 +19,11 @@ model = dict(
 
 train_dataset = dict(
     pipeline=[
-        _base_.train_dataset.pipeline[0],  # PasteObjects
+        dict(_base_.train_dataset.pipeline[0], skip_last_epochs=5),  # PasteObjects
         dict(type="RandomFlip", y=0.5, x=0.5),
         dict(type="RandomRotate", angle_range=[-0.78539816, 0.78539816]),
         dict(type="RandomScale", scale_range=[0.9, 1.1]),
+        dict(type="RandomShift", translation_std=[0.5, 0.5, 0.5]),
         dict(type="FilterRange", point_range="${point_range}"),
         dict(type="ShufflePoints"),
     ],

@@ -26,6 +26,7 @@ train_dataset = dict(
         dict(type="RandomFlip", y=0.5, x=0.5),
         dict(type="RandomRotate", angle_range=[-0.78539816, 0.78539816]),
         dict(type="RandomScale", scale_range=[0.9, 1.1]),
+        dict(type="RandomShift", translation_std=[0.5, 0.5, 0.5]),
         dict(type="FilterRange", point_range="${point_range}"),
         dict(type="ShufflePoints"),
     ],

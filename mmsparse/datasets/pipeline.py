@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from mmsparse.datasets.base import LidarDataset
 
 Seed = int | Sequence[int]
+
+# While a training batch is made: the epochs that its run has to go, its own included.
+EPOCHS_LEFT: ContextVar[float] = ContextVar("epochs_left", default=math.inf)
 
 
 class Transform(ABC):

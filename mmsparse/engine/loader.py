@@ -1,6 +1,7 @@
 """Feeding samples to the model: their order, their seeds and the worker processes."""
 
 import gc
+import math
 import os
 import shutil
 import signal
@@ -8,17 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from mmsparse.datasets.pipeline import EPOCHS_LEFT
 from mmsparse.structures import Batch
 from mmsparse.utils.collector import collector_paused
 
 Draw = tuple[int, tuple[int, ...]]  # a sample's index, and the seed of its augmentation
+Group = tuple[list[Draw], float]  # a batch's draws, and the epochs that are left at its step
 
 # Python 3.14 would use a fork server, whose workers each unpickle a copy of the dataset, run the
 # user's script again, and ignore the request to end at exit, as it is not their parent's.
@@ -51,9 +54,15 @@ def choose_workers(chosen: int | None, device: torch.device) -> int:
 
 
 def training_batches(
-    dataset: Any, draws: Iterator[Draw], batch_size: int, workers: int, pin: bool
+    dataset: Any,
+    draws: Iterator[Draw],
+    batch_size: int,
+    workers: int,
+    pin: bool,
+    epochs_left: Iterable[float] = repeat(math.inf),
 ) -> Iterator[Batch]:
-    groups = iter(lambda: list(islice(draws, batch_size)), [])
+    """`epochs_left` has a number for each batch, which travels with it, as workers run ahead."""
+    groups = zip(iter(lambda: list(islice(draws, batch_size)), []), epochs_left, strict=False)
     small = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < MIN_SHARED_MEMORY
     return _load(
         _Jobs(_pack_for_pipe if workers and small else _pack, dataset), groups, workers, pin
@@ -68,12 +77,17 @@ def _sample(dataset: Any, index: int) -> dict[str, Any]:
     return dataset.sample(index, index)
 
 
-def _pack(dataset: Any, draws: list[Draw]) -> Batch:
-    return Batch.pack([dataset.sample(index, seed) for index, seed in draws])
+def _pack(dataset: Any, group: Group) -> Batch:
+    draws, epochs_left = group
+    before = EPOCHS_LEFT.set(epochs_left)
+    try:
+        return Batch.pack([dataset.sample(index, seed) for index, seed in draws])
+    finally:
+        EPOCHS_LEFT.reset(before)
 
 
-def _pack_for_pipe(dataset: Any, draws: list[Draw]) -> "_Piped":
-    return _Piped(_pack(dataset, draws))
+def _pack_for_pipe(dataset: Any, group: Group) -> "_Piped":
+    return _Piped(_pack(dataset, group))
 
 
 class _Piped:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
@@ -43,12 +43,15 @@ class TrainLoop(BaseLoop):
     def _first_step(self, epoch: int) -> int:
         return math.ceil(epoch * self._samples / self.samples_a_step)
 
+    def _epoch_of(self, step: int) -> int:
+        return step * self.samples_a_step // self._samples
+
     def ends_epoch(self) -> bool:
         return self.iter == self._first_step(self.epoch)
 
     def seek(self, step: int) -> None:
         self.close()
-        self.iter, self.epoch, self.unread = step, step * self.samples_a_step // self._samples, []
+        self.iter, self.epoch, self.unread = step, self._epoch_of(step), []
 
     def score_each_epoch(self, reader: str) -> None:
         """For a `reader` of the scores, whose patience mmengine counts in epochs."""
@@ -122,7 +125,10 @@ class TrainLoop(BaseLoop):
             draws = islice(draws, runner.rank, None, runner.world_size)
             workers = loader.choose_workers(config.workers, runner.device)
             pin = self._side is not None
-            self._batches = loader.training_batches(dataset, draws, config.batch_size, workers, pin)
+            left = (self.max_epochs - self._epoch_of(step) for step in count(self.iter))
+            self._batches = loader.training_batches(
+                dataset, draws, config.batch_size, workers, pin, left
+            )
             if self._side:
                 self._side.wait_stream(torch.cuda.current_stream())  # for the model's buffers
                 self.graphed = self._graph() if config.cuda_graph else None

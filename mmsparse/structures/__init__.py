@@ -1,7 +1,13 @@
 """Samples, the fields that they carry, and batches."""
 
 from mmsparse.structures.batch import Batch
-from mmsparse.structures.motion import flip_sample, move_objects, scale_sample, turn_sample
+from mmsparse.structures.motion import (
+    flip_sample,
+    move_objects,
+    scale_sample,
+    shift_sample,
+    turn_sample,
+)
 from mmsparse.structures.rows import join_rows, take_boxes, take_points
 from mmsparse.structures.sample import Field, Sample, declare, fields_of
 
@@ -15,6 +21,7 @@ __all__ = [
     "join_rows",
     "move_objects",
     "scale_sample",
+    "shift_sample",
     "take_boxes",
     "take_points",
     "turn_sample",

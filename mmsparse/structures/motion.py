@@ -51,6 +51,19 @@ def scale_sample(sample: Sample, factor: float) -> None:
         boxes[:, 3:6] *= factor
 
 
+def shift_sample(sample: Sample, offset: np.ndarray) -> None:
+    """Shifts a sample. Only positions move: directions and velocities stay.
+
+    Args:
+        sample: Gets new arrays.
+        offset: (3,), along x, y and z.
+    """
+    for _, kind, axes in _vectors(sample):
+        if kind == "position":
+            for values, distance in zip(axes, offset, strict=False):
+                values += distance
+
+
 def move_objects(sample: Sample, boxes: np.ndarray, owners: np.ndarray) -> None:
     """Moves and turns each box to a new place, with its points.
 

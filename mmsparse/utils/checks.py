@@ -34,6 +34,14 @@ def check_sizes(name: str, value: Any, count: int = 3) -> list[float]:
     return list(sizes)
 
 
+def check_spreads(name: str, value: Any) -> tuple[float, ...]:
+    """Standard deviations in x, y and z."""
+    spreads = check_numbers(name, value, 3)
+    if min(spreads) < 0:
+        raise ValueError(f"{name} must not be negative: {value!r}")
+    return spreads
+
+
 def check_block_size(name: str, value: Any) -> tuple[float, ...]:
     """A column's extent in x and y, from one number or two."""
     return tuple(check_sizes(name, [value, value] if np.ndim(value) == 0 else value, 2))

@@ -55,6 +55,22 @@ def test_points_move_with_their_boxes(transform, box, handedness):
     np.testing.assert_array_equal(after["points"][:, 3], before["points"][:, 3])
 
 
+def test_a_shift_moves_positions_alike_and_no_velocity():
+    shift, offsets = transforms.RandomShift((2, 0.5, 0)), []
+    for seed in range(200):
+        sample = {
+            "points": np.ones((3, 4)),
+            "boxes": np.ones((1, 7)),
+            "velocities": np.ones((1, 2)),
+        }
+        shift(sample, np.random.default_rng(seed), None)
+        offsets.append(sample["boxes"][0] - 1)
+        assert (sample["points"] - 1 == offsets[-1][:4]).all() and (sample["velocities"] == 1).all()
+    np.testing.assert_allclose(np.std(offsets, 0), [2, 0.5, 0, 0, 0, 0, 0], rtol=0.15)
+    with pytest.raises(ValueError, match="translation_std must not be negative"):
+        transforms.RandomShift((1, 1, -1))
+
+
 def test_range_filter():
     xyz = [[0, -40, -3], [70.5, 0, 0], [5, 40, 0], [5, 0, 1], [-1, 0, 0], [5, 0, 0]]
     sample = {

@@ -1,11 +1,13 @@
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
 from processes import run_python
-from toy_configs import detector
+from toy_configs import detector, pointpillars
 
-from mmsparse.engine import loader
+from mmsparse.engine import loader, train
+from mmsparse.engine.train_loop import TrainLoop
 from mmsparse.registry import DATASETS
 
 
@@ -31,6 +33,31 @@ def test_workers_give_the_same_batches(monkeypatch, needed):
     )
     for ours, theirs in islice(zip(here, there, strict=True), 4):
         assert ours.ids == theirs.ids and torch.equal(ours["points"], theirs["points"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "first_plain_step"),
+    [
+        (dict(workers=1), 5),  # 5 samples in pairs: the third epoch starts with the sixth step
+        (dict(schedule=None, param_scheduler=[dict(type="StepLR", step_size=1)]), 6),
+    ],
+)
+def test_pasting_stops_for_the_last_epochs_also_on_resuming(tmp_path, settings, first_plain_step):
+    paste = dict(type="PasteObjects", fill_to=dict(Car=50), min_points=1, skip_last_epochs=1)
+    config = pointpillars(train_dataset__pipeline=[paste], val_dataset=None, **settings)
+    plain = DATASETS.build(config.train_dataset | {"pipeline": []})
+    own, pasted = {sample["id"]: len(sample["boxes"]) for sample in plain}, []
+    prepare = TrainLoop._prepare
+
+    def watched(loop, batch):
+        pasted.append((batch["labels"] >= 0).sum().item() > sum(own[name] for name in batch.ids))
+        return prepare(loop, batch)
+
+    with mock.patch.object(TrainLoop, "_prepare", watched):
+        for steps in (7, None):
+            train(config, tmp_path, max_steps=steps, resume=True)
+    assert pasted == [True] * first_plain_step + [False] * 3
+    assert len(DATASETS.build(config.train_dataset)[0]["boxes"]) > own[plain.ids[0]]
 
 
 def test_a_workers_error_arrives_unchanged():

@@ -9,6 +9,7 @@ from mmsparse.datasets.transforms.scene import (
     RandomFlip,
     RandomRotate,
     RandomScale,
+    RandomShift,
     ShufflePoints,
 )
 from mmsparse.datasets.transforms.surveys import (
@@ -36,6 +37,7 @@ __all__ = [
     "RandomGables",
     "RandomRotate",
     "RandomScale",
+    "RandomShift",
     "RandomStretch",
     "RandomThin",
     "RandomTilt",

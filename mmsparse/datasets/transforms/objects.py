@@ -7,11 +7,11 @@ from numpy.random import Generator
 
 from mmsparse.datasets.base import LidarDataset
 from mmsparse.datasets.object_database import load_object_database
-from mmsparse.datasets.pipeline import Transform
+from mmsparse.datasets.pipeline import EPOCHS_LEFT, Transform
 from mmsparse.registry import TRANSFORMS
 from mmsparse.structures import Sample, join_rows, move_objects, take_points
 from mmsparse.utils.boxes import bev_iou, box_of_points, wrap_angle
-from mmsparse.utils.checks import check_count, check_interval, check_numbers
+from mmsparse.utils.checks import check_count, check_interval, check_spreads
 from mmsparse.utils.classes import class_indices
 
 FIRST_TRIES = 8  # nearly every object finds room in these, so the rest are seldom tested
@@ -34,6 +34,8 @@ class PasteObjects(Transform):
         min_points: Objects with fewer points are never drawn. One number, or one for each class.
         skip_difficult: Never draw KITTI objects that are past its hardest level: at most 25 pixels
             high, of unknown occlusion, or more than half outside the image.
+        skip_last_epochs: Nothing is pasted in so many of a run's last epochs, which then fit the
+            model to real scenes.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class PasteObjects(Transform):
         fill_to: Mapping[str, int],
         min_points: int | Mapping[str, int] = 5,
         skip_difficult: bool = False,
+        skip_last_epochs: int = 0,
     ) -> None:
+        self.skip_last_epochs = check_count("skip_last_epochs", skip_last_epochs)
         self.skip_difficult = skip_difficult
         self.fill_to = _check_counts("fill_to", fill_to)
         if not isinstance(min_points, Mapping):
@@ -76,6 +80,8 @@ class PasteObjects(Transform):
         ]
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        if EPOCHS_LEFT.get() <= self.skip_last_epochs:
+            return
         database, present = self._database, len(sample["boxes"])
         draws = [np.zeros(0, np.int64)]
         for label, count, pool in self._pools:
@@ -113,9 +119,7 @@ class JitterObjects(Transform):
         angle_range: Sequence[float] = (-np.pi / 4, np.pi / 4),
         tries: int = 100,
     ) -> None:
-        self.translation_std = check_numbers("translation_std", translation_std, 3)
-        if min(self.translation_std) < 0:
-            raise ValueError(f"translation_std must not be negative: {translation_std!r}")
+        self.translation_std = check_spreads("translation_std", translation_std)
         self.angle_range = check_interval("angle_range", angle_range)
         self.tries = check_count("tries", tries, 1, 10_000)
 

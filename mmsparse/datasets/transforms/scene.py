@@ -18,11 +18,12 @@ from mmsparse.structures import (
     Sample,
     flip_sample,
     scale_sample,
+    shift_sample,
     take_boxes,
     take_points,
     turn_sample,
 )
-from mmsparse.utils.checks import check_fraction, check_interval, check_point_range
+from mmsparse.utils.checks import check_fraction, check_interval, check_point_range, check_spreads
 
 
 @TRANSFORMS.register_module()
@@ -73,6 +74,21 @@ class RandomScale(Transform):
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
         scale_sample(sample, rng.uniform(*self.scale_range))
+
+
+@TRANSFORMS.register_module()
+class RandomShift(Transform):
+    """Shifts the scene.
+
+    Args:
+        translation_std: Metres in x, y and z, of a normal distribution.
+    """
+
+    def __init__(self, translation_std: Sequence[float] = (0.5, 0.5, 0.5)) -> None:
+        self.translation_std = check_spreads("translation_std", translation_std)
+
+    def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
+        shift_sample(sample, rng.normal(0, self.translation_std))
 
 
 @TRANSFORMS.register_module()
