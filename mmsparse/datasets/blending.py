@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import tee
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,11 @@ def block_reach(encoding: Encoding) -> float:
     """How far, in x and y, the points lie that share a block with a point."""
     assert encoding.block_size and encoding.block_overlap
     return WIDER * encoding.block_size + 2 * encoding.block_overlap
+
+
+def voxel_lattice(model: Any) -> np.ndarray:
+    """(2,) the x and y of a segmentor's coarsest cell."""
+    return np.multiply(getattr(model, "voxel_size", [1, 1])[:2], getattr(model, "stride", 1))
 
 
 def label_blended(

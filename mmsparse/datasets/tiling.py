@@ -30,12 +30,17 @@ def label_in_blocks(xyz: np.ndarray, size: float, floor: Floor, run: Pass, name:
     return {"labels": labels}
 
 
+def block_margin(size: float, point_range: Sequence[float]) -> float:
+    """How far a detector sees past every side of a block."""
+    x0, y0, _, x1, y1, _ = point_range
+    return max(min(-x0, -y0, x1, y1) - size / 2, 0)
+
+
 def detect_in_blocks(
     xyz: np.ndarray, size: float, point_range: Sequence[float], floor: Floor, run: Pass, name: str
 ) -> Output:
     """Blocks keep the boxes a little past their sides, so that none falls between two."""
-    x0, y0, _, x1, y1, _ = point_range  # it sees all of that
-    margin = max(min(-x0, -y0, x1, y1) - size / 2, 0)
+    margin = block_margin(size, point_range)
     return join_boxes(
         take(output, _within(output["boxes"], block.centre, block.half + margin / 4))
         for block, output in _passes(BlockGrid(xyz, size, name), margin, floor, run, wide=False)

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmsparse.datasets.encoding import PER_CLOUD, scaled
 from mmsparse.export.programs import last_head
+from mmsparse.export.scaling import Divisors
 from mmsparse.models import Batch, QueryOutputs, VoxelDetector
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.sparse import SparseTensor
@@ -34,19 +36,20 @@ def made_up_cloud(model: Any, count: int) -> Tensor:
 
 @torch.no_grad()
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # which rounds more than the noise
-def check(model: Any, run: Run) -> None:
+def check(model: Any, run: Run, divisors: Divisors = ()) -> None:
     for count in CHECKED_POINTS:
-        points = made_up_cloud(model, count)
-        inputs = model.prepare(Batch.pack([{"points": points.cpu().numpy()}]))
+        given, points = _unscaled_and_scaled(made_up_cloud(model, count), divisors)
+        batch = Batch.pack([{"points": points.cpu().numpy()}])
         if isinstance(model, VoxelDetector):
+            inputs = model.prepare(batch)
             outputs, finish = _before_choices(model, inputs.voxels)
         else:
-            outputs = model.logits(inputs)
+            outputs = model.point_logits(batch)
         if not isinstance(outputs, Tensor):
             raise ValueError("only a model whose forward gives one tensor can be exported")
         if not outputs.isfinite().all():
             raise FloatingPointError(NOT_FINITE)
-        got = {key: values.cpu().numpy() for key, values in run(points).items()}
+        got = {key: values.cpu().numpy() for key, values in run(given).items()}
         if not count:
             fault = "it gives results" if len(got["labels"]) else None
         elif isinstance(model, VoxelDetector):
@@ -58,6 +61,15 @@ def check(model: Any, run: Run) -> None:
                 f"the exported model differs from the checkpoint, so nothing was written: for "
                 f"{count} points, {fault}"
             )
+
+
+def _unscaled_and_scaled(points: Tensor, divisors: Divisors) -> tuple[Tensor, Tensor]:
+    """Made-up points with fields of their usual sizes, and what `predict` makes of those."""
+    given, taken = points.clone(), points.clone()
+    for column, divisor in enumerate(divisors, 3):
+        given[:, column] *= 1000 if divisor == PER_CLOUD else float(divisor)
+        taken[:, column] = torch.from_numpy(scaled(given[:, column].cpu().numpy(), divisor))
+    return given, taken
 
 
 def _label_fault(labels: np.ndarray, logits: np.ndarray) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from mmsparse.export.check import TRACED_POINTS, Run, made_up_cloud
 from mmsparse.export.description import KEY
 from mmsparse.export.programs import Boxes, PillarCandidates, trimmed
+from mmsparse.export.scaling import Divisors
 from mmsparse.models import Candidates, Suppression, VoxelDetector, suppress
 
 OPSET = 18
@@ -60,11 +61,11 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def serialise(model: Any, about: Mapping[str, Any]) -> bytes:
+def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> bytes:
     import onnx
 
     head = model.bbox_head
-    traced = PillarCandidates(model).traced(made_up_cloud(model, TRACED_POINTS))
+    traced = PillarCandidates(model, divisors).traced(made_up_cloud(model, TRACED_POINTS))
     names = list(Candidates._fields[: len(traced.graph_signature.user_outputs)])
     with _quiet():
         converted: Any = torch.onnx.export(

@@ -9,6 +9,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from mmsparse import ops
 from mmsparse.export.pillars import standard_pillars
+from mmsparse.export.scaling import Divisors, Scaling
+from mmsparse.inference.passes import device_of
 from mmsparse.models import (
     Candidates,
     Detections,
@@ -20,7 +22,7 @@ from mmsparse.models import (
 )
 from mmsparse.models.checks import NOT_FINITE
 from mmsparse.models.conv_stack import ConvStack
-from mmsparse.models.segmentors.voxel_segmentor import SegmentorInputs
+from mmsparse.models.segmentors.voxel_segmentor import SegmentorInputs, best_classes
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
 from mmsparse.ops.runtime.assertion import asserted
 from mmsparse.sparse import CoordSet, SparseTensor
@@ -42,11 +44,6 @@ def check_exportable(model: Model) -> None:
             f"a segmentor with a {_name(model.backbone)} cannot be exported: only sparse "
             "convolutional backbones, such as MinkUNet, can"
         )
-    elif model.blocks is not None:
-        raise ValueError(
-            "a segmentor that predicts in blocks cannot be exported: give a --config without "
-            "model.block_size, and cut the clouds yourself"
-        )
 
 
 def _name(module: nn.Module) -> str:
@@ -54,8 +51,9 @@ def _name(module: nn.Module) -> str:
 
 
 class Program(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, divisors: Divisors = ()) -> None:
         super().__init__()
+        self.scaling = Scaling(divisors, model.in_channels).to(device_of(model))
         self.model: Any = copy.deepcopy(model)
         for parent in list(self.model.modules()):
             for name, child in parent.named_children():
@@ -82,14 +80,6 @@ def _folded(stack: ConvStack) -> nn.Sequential:
     for conv, norm in zip(layers[::3], layers[1::3], strict=True):
         folded.extend([fuse_conv_bn_eval(conv, norm, conv.transposed), nn.ReLU(inplace=True)])
     return folded
-
-
-def _cleaned(points: Tensor) -> tuple[Tensor, Tensor]:
-    """As `predict` takes arrays: fields that are not finite become 0. Also which rows count."""
-    points = points.float()
-    finite = points.isfinite()
-    fields = points[:, 3:].where(finite[:, 3:], 0)
-    return torch.cat([points[:, :3], fields], 1), finite[:, :3].sum(1) == 3
 
 
 def last_head(model: VoxelDetector) -> Any:
@@ -119,13 +109,13 @@ class Detection(Program):
 
     score_threshold: Tensor
 
-    def __init__(self, model: VoxelDetector) -> None:
-        super().__init__(model)
+    def __init__(self, model: VoxelDetector, divisors: Divisors = ()) -> None:
+        super().__init__(model, divisors)
         threshold = next(model.parameters()).new_tensor(last_head(model).score_threshold)
         self.register_buffer("score_threshold", threshold)
 
     def forward(self, points: Tensor) -> Boxes:
-        model, (points, counted) = self.model, _cleaned(points)
+        model, (points, counted) = self.model, self.scaling(points)
         found = _candidates(model, model.voxelize_points(points), points, counted)
         return trimmed(suppress(found, last_head(model).suppression(), self.score_threshold))
 
@@ -134,7 +124,7 @@ class PillarCandidates(Program):
     """Gives a pillar detector's boxes before suppression, with none of our operators."""
 
     def forward(self, points: Tensor) -> Boxes:
-        points, counted = _cleaned(points)
+        points, counted = self.scaling(points)
         pillars = standard_pillars(self.model, points)
         found = _candidates(self.model, pillars, points, counted).joined()
         rows = found.scores[0, 0].sort(descending=True, stable=True).indices
@@ -146,12 +136,14 @@ class PillarCandidates(Program):
 
 
 class Segmentation(Program):
-    """Gives the labels of `predict`. The grid, which that finds on the host, is traced."""
+    """Gives the labels of `predict`, and any scores that it adds up over blocks.
+
+    The grid, which `predict` finds on the host, is traced.
+    """
 
     def forward(self, points: Tensor) -> dict[str, Tensor]:
-        model, (points, counted) = self.model, _cleaned(points)
+        model, (points, counted) = self.model, self.scaling(points)
         rows = counted.nonzero()[:, 0]
-        labels = torch.full_like(counted, -1, dtype=torch.int64)
         points = points.index_select(0, rows)
         # torch finds no minimum of nothing, so an empty cloud is given the origin.
         xyz = points[:, :3]
@@ -171,5 +163,15 @@ class Segmentation(Program):
         if model.point_branch is not None:
             points = model.point_branch.with_shapes(points, counted.sum()[None])
         inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)
-        found = model.label(inputs)["labels"].long()
-        return {"labels": labels.index_copy(0, rows, asserted(found, found >= 0, NOT_FINITE))}
+        if model.blocks is None:
+            found = model.label(inputs)
+        else:
+            logits = model.logits(inputs)
+            found = {"labels": best_classes(logits), "logits": logits}
+        found["labels"] = asserted(found["labels"].long(), found["labels"] >= 0, NOT_FINITE)
+        return {
+            name: values.new_full(
+                (counted.shape[0], *values.shape[1:]), -1 if name == "labels" else 0
+            ).index_copy(0, rows, values)
+            for name, values in found.items()
+        }

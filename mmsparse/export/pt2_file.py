@@ -10,11 +10,12 @@ import torch
 from mmsparse.export.check import TRACED_POINTS, Run, made_up_cloud
 from mmsparse.export.description import KEY
 from mmsparse.export.programs import Detection, Segmentation
+from mmsparse.export.scaling import Divisors
 from mmsparse.models import VoxelDetector
 
 
-def serialise(model: Any, about: Mapping[str, Any]) -> bytes:
-    program = Detection(model) if isinstance(model, VoxelDetector) else Segmentation(model)
+def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> bytes:
+    program = (Detection if isinstance(model, VoxelDetector) else Segmentation)(model, divisors)
     traced, file = program.traced(made_up_cloud(model, TRACED_POINTS)), io.BytesIO()
     torch.export.save(traced, file, extra_files={KEY: json.dumps(about)})
     return file.getvalue()

@@ -9,19 +9,20 @@ from mmsparse.export import onnx_file, pt2_file
 from mmsparse.export.check import check
 from mmsparse.export.description import describe
 from mmsparse.export.programs import check_exportable
+from mmsparse.export.scaling import inner_divisors
 from mmsparse.inference import Predictor
 from mmsparse.utils.files import atomic_write
 
 
 def write(predictor: Predictor, path: Path) -> dict[str, Any]:
     """Gives the file's description."""
-    model, about = predictor.module, describe(predictor)
+    model, about, divisors = predictor.module, describe(predictor), inner_divisors(predictor)
     kind: Any = onnx_file if path.suffix.lower() == ".onnx" else pt2_file
     check_exportable(model)
     if kind is onnx_file:
         onnx_file.check_supported(model)
     try:
-        contents = kind.serialise(model, about)
+        contents = kind.serialise(model, about, divisors)
         run = kind.runner(contents)
     except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
         cause: BaseException = error
@@ -32,7 +33,7 @@ def write(predictor: Predictor, path: Path) -> dict[str, Any]:
             f"this model cannot be exported with torch {torch.__version__}: {reason} (--debug "
             "shows where)"
         ) from error
-    check(model, run)
+    check(model, run, divisors)
     with atomic_write(path) as file:
         file.write(contents)
     return about

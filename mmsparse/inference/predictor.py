@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mmsparse.datasets import rasters, tiling
-from mmsparse.datasets.blending import block_reach, label_blended
+from mmsparse.datasets.blending import block_reach, label_blended, voxel_lattice
 from mmsparse.datasets.encoding import PER_CLOUD, Encoding, scaled
 from mmsparse.datasets.input_spread import WAY_OUT, InputSpread
 from mmsparse.datasets.tiling import Output, Pass
@@ -333,8 +333,7 @@ class Predictor:
         rows = np.flatnonzero(
             tiling.within_range(cloud.xyz, [*low[:2], -np.inf, *high[:2], np.inf])
         )
-        model: Any = self.module
-        lattice = np.multiply(getattr(model, "voxel_size", [1, 1])[:2], getattr(model, "stride", 1))
+        lattice = voxel_lattice(self.module)
         try:
             xyz, fields = encoding.above_terrain(cloud.xyz, cloud.table[:, 3:], rows)
             near = Cloud(cloud.name, np.concatenate([xyz, fields], 1, dtype=np.float32), xyz)

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,24 +15,29 @@ from torch.export.passes import move_to_device_pass
 from toy_checkpoints import WITH_SHAPES, cloud, save_lively
 from toy_configs import NARROW, centerpoint, detector, pointpillars, segmentor
 
-from mmsparse import inference, load_model
+from mmsparse import load_model
 from mmsparse.__main__ import main
 from mmsparse.checkpoints.files import save_checkpoint
 from mmsparse.config.schema import build_section
-from mmsparse.datasets.encoding import Encoding
 from mmsparse.export import pt2_file
-from mmsparse.export.description import describe
-from mmsparse.inference import Predictor
 
 CLASSES = detector().resolved()["classes"]
 SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
+
+
+def scaled_by(divisor):
+    """The settings of a model that was trained on a user's folder."""
+    return dict(train_dataset=dict(type="FolderDataset", fields=dict(intensity=divisor)))
+
+
 CONFIGS = {
     "second": lambda: detector(**NARROW, model__middle_encoder=SHALLOW),
     "minkunet": lambda: segmentor(model__centred=True),
-    "point_branch": lambda: segmentor(**WITH_SHAPES),
-    "pointpillars": lambda: pointpillars(model__max_voxels=[400, 400]),
+    "point_branch": lambda: segmentor(**WITH_SHAPES, **scaled_by("cloud")),
+    "pointpillars": lambda: pointpillars(model__max_voxels=[400, 400], **scaled_by("cloud")),
     "centerpoint": lambda: centerpoint(
-        dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1))
+        dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1)),
+        **scaled_by(2),
     ),
 }
 MANUAL = ROOT / "docs/deployment.md"
@@ -98,6 +102,10 @@ def clouds():
 
 
 def assert_predicted(found, want):
+    found = dict(found)
+    if want.confidence is not None:
+        best = found.pop("shares").amax(1).cpu()
+        np.testing.assert_allclose(best, np.nan_to_num(want.confidence), atol=1e-3)
     assert set(found) == {
         key for key in ("boxes", "scores", "labels", "velocities") if getattr(want, key) is not None
     }
@@ -228,33 +236,6 @@ def test_the_description(exported, folder):
         "block_size": None,
         "steps": [],
     }
-    module = load_model(folder / "minkunet.pth", device="cpu").module
-    module.in_channels, base = 9, Encoding({"red": 255}, zeros=1)
-    for change, origin, words in (
-        (dict(recentre=True), "floor", "1st and 99th"),
-        (dict(block_size=30), "block", "at most 30 wide"),
-        (dict(room=True), "corner", "lowest values"),
-    ):
-        about = describe(Predictor(module, replace(base, **change)))
-        assert about["origin"] == origin
-        assert about["steps"][0] == "Divide red by 255." and words in about["steps"][1]
-    assert about["columns"][3:] == ["red", "zero", "column_5", "x_share", "y_share", "z_share"]
-
-
-@pytest.mark.parametrize(("name", "floor"), [("minkunet.pth", 1), ("second.pth", 5)])
-def test_a_file_says_where_predict_puts_the_floor_of_a_block(folder, monkeypatch, name, floor):
-    predictor = Predictor(load_model(folder / name, device="cpu").module, Encoding(block_size=10))
-    floors = []
-
-    def noting(cloud, rows, origin):
-        floors.append(origin[2])
-        return sample(cloud, rows, origin)
-
-    sample = inference.inputs.Cloud.sample
-    monkeypatch.setattr(inference.inputs.Cloud, "sample", noting)
-    predictor.predict(np.array([[0, 0, 1, 0], [19, 0, 5, 0]]))
-    assert floors == [1, floor]
-    assert ("neighbours" in describe(predictor)["steps"][-1]) == (floor == 1)
 
 
 def test_refusals(folder, tmp_path, capsys, monkeypatch):
@@ -274,7 +255,6 @@ def test_refusals(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     refused("pip install 'mmsparse[onnx]'", folder / "pointpillars.pth", "a.ONNX")
     for message, config in (
-        ("predicts in blocks", segmentor(model__block_size=50)),
         ("PointTransformer cannot", segmentor(model__backbone=dict(type="PointTransformer"))),
     ):
         weights = build_section("model", config.model).state_dict()

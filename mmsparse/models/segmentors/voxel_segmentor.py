@@ -269,8 +269,8 @@ class VoxelSegmentor(Model):
         """Returns what `predict` does for all `inputs` as tensors. An overflow is the label -2."""
         if self.point_branch is not None:
             logits = self.logits(inputs).detach()
-            return {"labels": _best_classes(logits), "shares": logits.float().softmax(1)}
-        return {"labels": _best_classes(self(inputs.voxels, inputs.geometry))[inputs.point_voxel]}
+            return {"labels": best_classes(logits), "shares": logits.float().softmax(1)}
+        return {"labels": best_classes(self(inputs.voxels, inputs.geometry))[inputs.point_voxel]}
 
     def predicts_padded(self) -> bool:
         """Returns true without blocks, voting or `neighbours`, unless the backbone may sync."""
@@ -341,13 +341,14 @@ class VoxelSegmentor(Model):
         if self.blocks is not None:
             return {"labels": self.blocks.label(points, len(self.classes), scores_of)}
         votes = scores_of([points]).cpu()
-        found = {"labels": _best_classes(votes).numpy()}
+        found = {"labels": best_classes(votes).numpy()}
         if self.point_branch is not None:
             found["shares"] = (votes / votes.sum(1, keepdim=True)).numpy()
         return _by_cloud(found, [len(points)])[0]
 
 
-def _best_classes(logits: Tensor) -> Tensor:  # (V, classes) -> (V,)
+def best_classes(logits: Tensor) -> Tensor:
+    """(V,) the best class of `logits` (V, classes), or -2 where they have overflowed."""
     best, labels = logits.detach().max(1)
     labels = labels.short() if logits.shape[1] < 2**15 else labels  # less to copy to the host
     return labels.masked_fill_((best - best).isnan(), _OVERFLOWED)
