@@ -40,7 +40,7 @@ def files(folder):
 
 
 def test_the_sdist_holds_every_source_and_config(sources):
-    for folder in ("mmsparse", "configs", "requirements"):
+    for folder in ("mmsparse", "cmake", "configs", "requirements"):
         assert files(sources / folder) == files(ROOT / folder)
 
 

@@ -12,7 +12,7 @@ fi
 mkdir -p build/sanitized
 rm -rf build/sanitized/{configs,mmsparse,requirements,tests}
 tar -c --format=posix --exclude='*.so' --exclude=__pycache__ configs mmsparse requirements tests \
-    README.md pyproject.toml setup.py | tar -x -C build/sanitized
+    CMakeLists.txt cmake README.md pyproject.toml setup.py | tar -x -C build/sanitized
 cd build/sanitized
 MMSPARSE_CUDA=0 MMSPARSE_SANITIZE=address,undefined "$PYTHON" setup.py --quiet build_ext --inplace
 

@@ -1,1 +1,5 @@
-"""What `mmsparse export` does. The command and its files are public, and these modules are not."""
+"""What `mmsparse export` does. The command, its files and `ort_library` are public."""
+
+from .library import ort_library
+
+__all__ = ["ort_library"]
