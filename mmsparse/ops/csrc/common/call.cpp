@@ -71,6 +71,7 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), device_(lead.device) {
   if (!lead) fail<TypeError>(op, ": expected a tensor, got None");
   if (!on_cuda()) {
     context_.threads = std::max(1, host.threads());
+    context_.pool = host.pool;
     context_.isa = selected_isa;
     return;
   }

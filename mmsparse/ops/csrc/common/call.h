@@ -9,7 +9,7 @@
 
 namespace mmsparse {
 
-// Services of the Python side, filled in by bind.cpp.
+// Services of the program that calls the ops, filled in by bind.cpp or by ort/run.cpp.
 struct Host {
   struct Loan {
     void *data, *owner;
@@ -20,6 +20,8 @@ struct Host {
   int (*threads)();
   void* (*unlock)();
   void (*relock)(void* state);
+  ThreadPool pool;          // optional
+  bool keeps_freed_memory;  // whether its allocator does, so that malloc need not
 };
 extern Host host;
 
@@ -29,7 +31,7 @@ using Shape = std::initializer_list<int64_t>;
 
 class Call {
  public:
-  // The op runs on the device of `lead`, on torch's current stream there.
+  // The op runs on the device of `lead`, on the host's current stream there.
   Call(const char* op, const Tensor& lead);
   ~Call();
   Call(const Call&) = delete;
@@ -61,7 +63,7 @@ class Call {
     if (!holds) fail(op_, ": ", message...);
   }
 
-  // Uninitialised memory from torch's allocator, good until the call ends.
+  // Uninitialised memory from the host's allocator, good until the call ends.
   template <class T = char>
   T* scratch(int64_t count) {
     return static_cast<T*>(

@@ -10,8 +10,12 @@ namespace mmsparse {
 
 enum class Isa { Baseline, Avx2, Avx512 };
 
+// Calls task(data, i) for each i below `count`, on as many threads as it has, and waits for them.
+using ThreadPool = void (*)(int count, void (*task)(void* data, int i), void* data);
+
 struct Context {
   int threads = 1;
+  ThreadPool pool = nullptr;  // without one, the threads are OpenMP's
   Isa isa = Isa::Baseline;
 
   int device = -1;

@@ -12,6 +12,14 @@
 
 namespace mmsparse {
 
+inline thread_local int own_run = 0;  // of the parallel_for that this thread last worked in
+
+inline void run_on_threads(const Context& context, void (*task)(void* data, int i), void* data) {
+  if (context.pool) return context.pool(context.threads, task, data);
+#pragma omp parallel num_threads(context.threads)
+  task(data, omp_get_thread_num());
+}
+
 // Calls body(begin, end) on consecutive pieces of `grain` items. The pieces do not depend on the
 // thread count, so neither do results. `body` must not throw.
 //
@@ -30,17 +38,22 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, Body bod
   };
   const int threads = context.threads;
   std::vector<Run> runs(threads);
-#pragma omp parallel num_threads(threads)
-  for (int turn = 0; turn < threads; ++turn) {
-    const int run = (omp_get_thread_num() + turn) % threads;
-    const int64_t first = pieces * run / threads, length = pieces * (run + 1) / threads - first;
-    std::atomic<int64_t>& taken = runs[run].taken;
-    for (int64_t i; taken < length && (i = taken++) < length;) piece(first + i);
-  }
+  auto work = [&](int thread) {
+    own_run = thread;
+    for (int turn = 0; turn < threads; ++turn) {
+      const int run = (thread + turn) % threads;
+      const int64_t first = pieces * run / threads, length = pieces * (run + 1) / threads - first;
+      std::atomic<int64_t>& taken = runs[run].taken;
+      for (int64_t i; taken < length && (i = taken++) < length;) piece(first + i);
+    }
+  };
+  run_on_threads(
+      context, [](void* work_, int thread) { (*static_cast<decltype(work)*>(work_))(thread); },
+      &work);
 }
 
 // Which thread of a parallel_for this is, for picking its share of scratch memory.
-inline int thread_index(const Context& context) { return omp_get_thread_num() % context.threads; }
+inline int thread_index(const Context& context) { return own_run % context.threads; }
 
 inline void fill_bytes(const Context& context, void* data, int value, int64_t bytes) {
   parallel_for(context, bytes, 1 << 18, [&](int64_t begin, int64_t end) {

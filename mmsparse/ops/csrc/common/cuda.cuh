@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <atomic>
 #include <type_traits>
 
 #include "common/affine.h"
@@ -39,7 +40,7 @@ __device__ __forceinline__ int64_t item_index() {
 template <auto kKernel, class... Arguments>
 void launch_with_shared(const Context& context, dim3 grid, int threads, int bytes,
                         Arguments... arguments) {
-  static uint64_t raised = 0;  // one bit a device; guarded by Python's lock
+  static std::atomic<uint64_t> raised{0};  // one bit a device
   if (context.device >= 64 || !(raised >> context.device & 1)) {
     cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
     raised |= uint64_t(1) << context.device % 64;

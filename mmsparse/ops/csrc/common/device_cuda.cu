@@ -17,7 +17,7 @@ int exchange_device(int device) {
 void restore_device(int device) noexcept { cudaSetDevice(device); }
 
 void describe_device(int device, Context& context) {
-  static std::map<int, Context> known;  // guarded by Python's lock
+  static thread_local std::map<int, Context> known;
   auto found = known.find(device);
   if (found == known.end()) {
     Context card;

@@ -8,11 +8,14 @@
 #include <malloc.h>
 #endif
 
+#include "common/call.h"
+
 namespace mmsparse {
 
 void keep_freed_memory() {
 #ifdef __GLIBC__
   [[maybe_unused]] static const bool asked = [] {
+    if (host.keeps_freed_memory) return false;
     for (const char* name : {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_",
                              "MALLOC_MMAP_MAX_"})
       if (std::getenv(name)) return false;
