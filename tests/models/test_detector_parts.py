@@ -10,7 +10,7 @@ from toy_configs import centerpoint, detector, pointpillars
 from mmsparse.export.programs import check_exportable
 from mmsparse.graphs.padded_inputs import PaddedInputs
 from mmsparse.graphs.parts import Parts
-from mmsparse.models import Batch, Scale
+from mmsparse.models import Batch, Encoder, Scale
 from mmsparse.registry import MODELS
 
 CARS = np.array([[4, 3, -1.5, 4, 2, 1.5, 0], [-6, -4, -1.5, 4, 2, 1.5, 0]])
@@ -165,10 +165,14 @@ def test_parts_that_do_not_fit_are_refused(manual):
     class Clashing(manual["Rescorer"]):
         padding = dict(places=1)  # noqa: RUF012
 
+    class MapOnly(Encoder):
+        def __init__(self, in_channels, grid_shape):
+            super().__init__()
+
     sparse = dict(bbox_head=dict(type="SiteHead"))
     for config, parts, message in (
         (centerpoint, sparse, "set backbone=None and neck=None"),
-        (pointpillars, sparse | NO_MAP, "middle_encoder gives none"),
+        (centerpoint, sparse | NO_MAP | dict(middle_encoder=dict(type=MapOnly)), "gives none"),
         (centerpoint, dict(bbox_head=None), "bbox_head must be a dict"),
         (centerpoint, dict(roi_head=dict(type="CenterHead")), "derive from RoIHead.*Rescorer"),
         (centerpoint, dict(roi_head=dict(type=Clashing)), "pads its field places with 1"),

@@ -223,7 +223,7 @@ def test_keypoints_suit_pillars_bare_points_and_a_centre_head():
     assert len(found["velocities"]) == len(found["boxes"]) > 0
     with pytest.raises(ValueError, match=r"second stage .* cannot be exported to ONNX"):
         onnx_file.check_supported(model)
-    with pytest.raises(ValueError, match="middle_encoder has no sparse scales"):
+    with pytest.raises(ValueError, match="middle_encoder has the sparse scales 0 to 0"):
         MODELS.build(voxel_rcnn(**parts).model)
 
 

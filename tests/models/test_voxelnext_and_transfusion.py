@@ -9,7 +9,7 @@ from sparse_cases import random_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_settings import sync_debug_mode
 from toy_checkpoints import cloud, save_lively
-from toy_configs import centerpoint, transfusion, voxelnext
+from toy_configs import centerpoint, pointpillars, transfusion, voxel_rcnn, voxelnext
 
 from benchmarks.openpcdet_models import share_matched
 from mmsparse import load_model
@@ -24,7 +24,14 @@ from mmsparse.models.flattening import flatten
 from mmsparse.registry import MODELS
 from mmsparse.utils.boxes import bev_iou
 
+
+def sparse_pillars(head=(), **overrides):
+    parts = {"model.middle_encoder": pointpillars().model["middle_encoder"]}
+    return voxelnext(dict(head, kernel_size=3), voxel_size=[0.8, 0.8, 2.4], **parts, **overrides)
+
+
 both = pytest.mark.parametrize("config", [voxelnext, transfusion])
+each = pytest.mark.parametrize("config", [voxelnext, transfusion, sparse_pillars])
 OBJECTS = np.array([[4, 3, -1.5, 4, 2, 1.5, 0], [-6, -4, -1.5, 2, 1, 1.2, 0]], np.float32)
 EVERY_BOX = dict(score_threshold=0, velocity=True)
 
@@ -61,7 +68,8 @@ def test_flattening_equals_dense_sums(device):
 
 
 @pytest.mark.parametrize(
-    ("config", "rate", "steps"), [(voxelnext, 0.02, 80), (transfusion, 0.007, 100)]
+    ("config", "rate", "steps"),
+    [(voxelnext, 0.02, 80), (sparse_pillars, 0.02, 80), (transfusion, 0.007, 100)],
 )
 def test_it_learns_two_objects_and_finds_each_once(config, rate, steps):
     model = MODELS.build(config().model)
@@ -82,7 +90,7 @@ def test_it_learns_two_objects_and_finds_each_once(config, rate, steps):
         assert bev_iou(found["boxes"][sure], OBJECTS[found["labels"][sure]], True).min() > 0.7
 
 
-@both
+@each
 @pytest.mark.parametrize("amp", [False, True])
 def test_frames_without_objects_or_points_train_and_predict(config, device, amp):
     model = MODELS.build(config(EVERY_BOX).model).to(device)
@@ -115,7 +123,7 @@ class NeverWaits(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@both
+@each
 @pytest.mark.parametrize("later", [[scene(1), scene(0, 1)], [scene(), scene()]])
 def test_a_step_on_padded_inputs_never_waits_and_is_the_same(
     config, later, device, new_memory_holds_nan
@@ -142,7 +150,7 @@ def rows_of(found):
     return np.c_[found["boxes"], found["scores"], found["labels"], found["velocities"]]
 
 
-@both
+@each
 def test_padded_and_replayed_clouds_give_what_each_gives_alone(config, device, tmp_path):
     path = save_lively(config(EVERY_BOX), tmp_path / "model.pth")
     predictor, sizes = load_model(path, device=device, dtype="float32"), [900, 500, 1200]
@@ -177,7 +185,7 @@ def test_an_exported_program_equals_predict(config, tmp_path):
     assert share_matched(rows_of(got), rows_of(want), 0.005) >= 0.98
 
 
-@both
+@each
 @pytest.mark.parametrize("amp", [False, "float16", "bfloat16"])
 def test_replayed_steps_equal_eager_ones(config, gpu, amp):
     def logs(cuda_graph):
@@ -223,19 +231,28 @@ def test_no_tensor_of_voxelnext_grows_with_the_range():
     assert max(sizes) < 1.2 * sizes[0]
 
 
-def test_other_encoders_and_heads_go_together():
-    flat, tall = voxelnext().model["middle_encoder"], centerpoint().model["middle_encoder"]
-    batch = Batch.pack([scene(0, 1), scene(1)])
-    for config in (
-        voxelnext(EVERY_BOX, model__middle_encoder=tall),
-        centerpoint(EVERY_BOX, model__middle_encoder=flat),
-        transfusion(EVERY_BOX, model__middle_encoder=flat, voxel_size=[0.4, 0.4, 0.4]),
-    ):
-        model = MODELS.build(config.model)
-        parts = Parts(model.prepare(batch), model.padding, with_maps=True)
-        terms, grads = gradients(model, PaddedInputs(parts, 1.25).mirror(parts))
-        assert terms["box"] > 0 and grads[-1].any()
-        assert len(model.eval().predict(model.prepare(batch))[1]["boxes"])
+@pytest.mark.parametrize("encoder", [centerpoint, pointpillars, voxelnext])
+@pytest.mark.parametrize("head", [pointpillars, centerpoint, transfusion, voxelnext, voxel_rcnn])
+def test_any_encoder_goes_with_any_head(encoder, head, device, new_memory_holds_nan):
+    settings = head().model | {
+        key: encoder().model[key] for key in ("middle_encoder", "voxel_size")
+    }
+    last = "roi_head" if head is voxel_rcnn else "bbox_head"
+    settings[last] = settings[last] | dict(score_threshold=0)
+    if head is voxel_rcnn:
+        settings[last] |= dict(dropout=0, pooling=dict(type="VoxelPooling", scales=[0], radii=[2]))
+    model, batch = MODELS.build(settings).to(device), Batch.pack([scene(0, 1), scene(1)])
+    assert graph_obstacle(model) is None
+    parts = Parts(model.prepare(batch), model.padding, with_maps=True)
+    padded = PaddedInputs(parts, 1.25).mirror(parts)
+    with NeverWaits() if device == "cpu" else sync_debug_mode("error"):
+        terms, grads = gradients(model, padded)
+    assert all(one.isfinite().all() for one in grads)
+    assert dict(zip(model.parameters(), grads, strict=True))[
+        next(model.middle_encoder.parameters())
+    ].any()
+    assert terms["box"].item() == pytest.approx(model.loss(parts.inputs)["box"].item(), rel=0.01)
+    assert terms["box"] > 0 and len(model.eval().predict(model.prepare(batch))[1]["boxes"])
 
 
 @both

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
-from mmsparse.models.dense_heads.base import BoxHead
 from mmsparse.models.dense_heads.branches import HEAT_BIAS, box_branches, run_branches
+from mmsparse.models.dense_heads.heat_map_head import HeatMapHead
 from mmsparse.models.losses.detection import BoxLoss, ScoreLoss
 from mmsparse.models.losses.weights import check_weight
 from mmsparse.models.parts import build_as
@@ -47,7 +47,7 @@ class CenterTargets(NamedTuple):
 
 
 @MODELS.register_module()
-class CenterHead(BoxHead):
+class CenterHead(HeatMapHead):
     """Predicts a heat map of object centres for each class, and a box in each cell for each task.
 
     Args:
@@ -71,9 +71,6 @@ class CenterHead(BoxHead):
 
     ignores_spare_rows = True
     padding = MappingProxyType({"places": 0, "values": 0, "value_weights": 0})
-    origin: Tensor
-    step: Tensor
-    cells: Tensor
     channel_of_label: Tensor
     channels_of_task: Tensor
     labels_of_task: Tensor
@@ -103,14 +100,11 @@ class CenterHead(BoxHead):
         bbox_coder: Mapping[str, Any] = dict(type="CenterBoxCoder"),
         yaw_weight: float = 1.0,
     ) -> None:
-        super().__init__(classes, candidates, score_threshold, nms_iou, max_boxes)
+        kept = candidates, score_threshold, nms_iou, max_boxes
+        super().__init__(classes, point_range, map_shape, velocity, *kept)
         check_count("channels", channels, 1, MAX_COUNT)
         self.nms_radii = None if nms_radii is None else _read_radii(nms_radii, classes)
         self.tasks = _read_tasks([classes] if tasks is None else tasks, classes)  # of labels
-        self.velocity = velocity
-        if velocity:
-            self.target_fields = ("boxes", "labels", "velocities")
-        self.map_shape = (map_shape[0], map_shape[1])
         self.heat_weight, of_box, of_velocity = check_numbers("loss_weights", loss_weights, 3)
         of_yaw = of_box * check_weight("yaw_weight", yaw_weight)
         self._branches = box_branches(velocity)
@@ -123,24 +117,15 @@ class CenterHead(BoxHead):
         self.assigner = build_as("assigner", assigner, PeakAssigner, TASK_UTILS)
         self.bbox_coder = build_as("bbox_coder", bbox_coder, CenterBoxCoder, TASK_UTILS)
 
-        cells = np.array(map_shape[::-1])  # x, y
-        origin = np.array(point_range[:2], float)
         heat_maps = list(torch.arange(len(labels)).split([len(task) for task in self.tasks]))
-        buffers = {
-            "origin": torch.tensor(origin).float(),
-            "step": torch.tensor((point_range[3:5] - origin) / cells).float(),
-            "cells": torch.tensor(cells),
-            "channel_of_label": torch.tensor(np.argsort(labels)),
+        self._keep(
+            channel_of_label=torch.tensor(np.argsort(labels)),
             # A narrow task is filled up with a channel past the last, which never scores.
-            "channels_of_task": pad_sequence(heat_maps, True, len(labels)),
-            "labels_of_task": pad_sequence([torch.tensor(task) for task in self.tasks], True),
-            "task_of_channel": torch.tensor([i for i, task in enumerate(self.tasks) for _ in task]),
-            "value_weights": torch.tensor(
-                [of_box] * 6 + [of_yaw] * 2 + [of_velocity] * 2 * velocity
-            ),
-        }
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
+            channels_of_task=pad_sequence(heat_maps, True, len(labels)),
+            labels_of_task=pad_sequence([torch.tensor(task) for task in self.tasks], True),
+            task_of_channel=torch.tensor([i for i, task in enumerate(self.tasks) for _ in task]),
+            value_weights=torch.tensor([of_box] * 6 + [of_yaw] * 2 + [of_velocity] * 2 * velocity),
+        )
 
         norm = norm_arguments(norm_eps, norm_momentum)
         self.shared_conv = self._hidden_layer(in_channels, channels, norm)
@@ -214,7 +199,7 @@ class CenterHead(BoxHead):
 
     def _locate(self, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each box's centre in cells and its heat map, or 0 and -1 if it is not to be learnt."""
-        position, used = locate_boxes(boxes, labels, self.origin, self.step, self.cells)
+        position, used = self._on_map(boxes, labels)
         return position, self.channel_of_label[labels.clamp_min(0)].where(used, -1)
 
     def _targets_at(
@@ -229,10 +214,7 @@ class CenterHead(BoxHead):
         peaks_in_task = self._count_by_task(self.task_of_channel, (heat == 1).flatten(0, -2).sum(0))
         scores = self.loss_cls.prepare(heat, self.heat_weight / peaks_in_task[self.task_of_channel])
 
-        if self.velocity:
-            if velocities is None:
-                raise ValueError("a head with velocity=True needs the boxes' velocities")
-            values = torch.cat([values, velocities], 2)
+        values = self._with_velocities(values, velocities)
         known = used[..., None] & values.isfinite()
         boxes_in_task = self._count_by_task(tasks.flatten(), used.flatten().long())
         value_weights = known * self.value_weights / boxes_in_task[tasks][..., None]
@@ -255,8 +237,7 @@ class CenterHead(BoxHead):
         heat = self.loss_cls(logits, targets.score_targets, targets.score_weights).sum()
         values = outputs.flatten().index_select(0, targets.places.flatten()).view_as(targets.values)
         errors = self.loss_bbox(values, targets.values, targets.value_weights)
-        terms = {"heatmap": heat, "box": errors[:, :8].sum()}
-        return terms | ({"velocity": errors[:, 8:].sum()} if self.velocity else {})
+        return {"heatmap": heat} | self._box_terms(errors)
 
     def find_boxes(self, outputs: Tensor, count: int) -> Candidates:
         """Returns the `count` best (cell, class) pairs of `outputs`, in a group for each task."""
@@ -293,19 +274,6 @@ class CenterHead(BoxHead):
         groups = [task_of[label] for label in range(self.num_classes)]
         iou, most = self.nms_iou if self.nms_radii is None else None, self.max_boxes
         return Suppression(groups, iou, self.nms_radii, most, most * len(self.tasks))
-
-
-def locate_boxes(
-    boxes: Tensor, labels: Tensor, origin: Tensor, step: Tensor, cells: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The centres (B, G, 2) of boxes in cells, and which (B, G) have a size and lie on the map.
-
-    The others' centres are 0. `origin`, `step` and `cells` describe the map in x and y.
-    """
-    position = (boxes[..., :2] - origin) / step
-    used = ((position >= 0) & (position < cells)).all(2) & (labels >= 0)
-    used &= boxes.isfinite().all(2) & (boxes[..., 3:6] > 0).all(2)
-    return position.where(used[..., None], 0), used
 
 
 def _read_tasks(tasks: Any, classes: Sequence[str]) -> list[list[int]]:

@@ -11,9 +11,8 @@ from torch.nn import functional as F
 
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.conv_stack import ConvStack
-from mmsparse.models.dense_heads.base import BoxHead
 from mmsparse.models.dense_heads.branches import HEAT_BIAS, box_branches
-from mmsparse.models.dense_heads.center_head import locate_boxes
+from mmsparse.models.dense_heads.heat_map_head import HeatMapHead
 from mmsparse.models.dense_heads.query_decoder import QueryDecoder, row_mlp
 from mmsparse.models.losses.detection import BoxLoss, ScoreLoss
 from mmsparse.models.parts import build_as
@@ -65,7 +64,7 @@ class QueryTargets(NamedTuple):
 
 
 @MODELS.register_module()
-class TransFusionHead(BoxHead):
+class TransFusionHead(HeatMapHead):
     """Makes queries of a heat map's best peaks. Each attends to the whole map, and gives a box.
 
     Each true box teaches one query, so no NMS is needed.
@@ -94,9 +93,6 @@ class TransFusionHead(BoxHead):
 
     ignores_spare_rows = True
     padding = MappingProxyType({"true_boxes": 0, "true_labels": -1})
-    origin: Tensor
-    step: Tensor
-    cells: Tensor
     cell_places: Tensor
     crowded: Tensor
     value_weights: Tensor
@@ -128,20 +124,18 @@ class TransFusionHead(BoxHead):
         assigner: Mapping[str, Any] = dict(type="HungarianAssigner"),
         bbox_coder: Mapping[str, Any] = dict(type="CenterBoxCoder"),
     ) -> None:
-        self.map_shape = height, width = map_shape[0], map_shape[1]
+        height, width = map_shape
         queries = check_count("queries", queries, 2, MAX_QUERIES)
         self.queries = min(queries, height * width * len(classes))
         most = queries if max_boxes is None else max_boxes
-        super().__init__(classes, queries, score_threshold, nms_iou, most)
+        kept = queries, score_threshold, nms_iou, most
+        super().__init__(classes, point_range, map_shape, velocity, *kept)
         check_count("mlp_channels", mlp_channels, 1, MAX_COUNT)
         check_count("branch_channels", branch_channels, 1, MAX_COUNT)
         if check_count("channels", channels, 1, MAX_COUNT) % check_count("heads", heads, 1):
             raise ValueError(f"channels must be a multiple of the {heads} heads, not {channels}")
         if not isinstance(crowded, list | tuple):
             raise ValueError(f"crowded must be a list of class names, not {crowded!r}")
-        self.velocity = velocity
-        if velocity:
-            self.target_fields = ("boxes", "labels", "velocities")
         weights = check_numbers("loss_weights", loss_weights, 4)
         self.heat_weight, self.class_weight, of_box, of_velocity = weights
 
@@ -152,19 +146,13 @@ class TransFusionHead(BoxHead):
         self.assigner = build_as("assigner", assigner, HungarianAssigner, TASK_UTILS)
         self.bbox_coder = build_as("bbox_coder", bbox_coder, CenterBoxCoder, TASK_UTILS)
 
-        origin, cells = np.array(point_range[:2], float), np.array([width, height])
         rows_and_columns = torch.cartesian_prod(torch.arange(height), torch.arange(width))
         is_crowded = np.isin(range(len(classes)), class_indices(crowded, classes, "crowded"))
-        buffers = {
-            "origin": torch.tensor(origin).float(),
-            "step": torch.tensor((point_range[3:5] - origin) / cells).float(),
-            "cells": torch.tensor(cells),
-            "cell_places": rows_and_columns.flip(1) + 0.5,
-            "crowded": torch.tensor(is_crowded),
-            "value_weights": torch.tensor([of_box] * 8 + [of_velocity] * 2 * velocity),
-        }
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self._keep(
+            cell_places=rows_and_columns.flip(1) + 0.5,
+            crowded=torch.tensor(is_crowded),
+            value_weights=torch.tensor([of_box] * 8 + [of_velocity] * 2 * velocity),
+        )
 
         norm = norm_arguments(norm_eps, norm_momentum)
         self.shared_conv = nn.Conv2d(in_channels, channels, 3, padding=1)
@@ -234,14 +222,11 @@ class TransFusionHead(BoxHead):
         Returns:
             The heat maps, and the boxes that `loss` will match with queries.
         """
-        position, used = locate_boxes(boxes, labels, self.origin, self.step, self.cells)
+        position, used = self._on_map(boxes, labels)
         labels, shape = labels.where(used, -1), (*self.map_shape, self.num_classes)
         heat = self.heat_assigner.draw(position.long(), boxes[..., 3:5] / self.step, labels, shape)
         scores = self.loss_heatmap.prepare(heat, self.heat_weight / (heat == 1).sum().clamp_min(1))
-        if self.velocity:
-            if velocities is None:
-                raise ValueError("a head with velocity=True needs the boxes' velocities")
-            boxes = torch.cat([boxes, velocities], 2)
+        boxes = self._with_velocities(boxes, velocities)
         order = used.int().argsort(dim=1, descending=True, stable=True)
         boxes = boxes.take_along_dim(order[..., None], 1)
         return QueryTargets(scores[0], scores[1], boxes.transpose(0, 1), labels.gather(1, order).T)
@@ -266,12 +251,8 @@ class TransFusionHead(BoxHead):
         by_query = outputs.values, values.where(known, 0), known * self.value_weights * share
         errors = self.loss_bbox(*(part.flatten(0, 1) for part in by_query))
         heat = self.loss_heatmap(outputs.heat, targets.heat_targets, targets.heat_weights)
-        terms = {
-            "heatmap": heat.sum(),
-            "class": self.loss_cls(outputs.logits, *scores).sum(),
-            "box": errors[:, :8].sum(),
-        }
-        return terms | ({"velocity": errors[:, 8:].sum()} if self.velocity else {})
+        terms = {"heatmap": heat.sum(), "class": self.loss_cls(outputs.logits, *scores).sum()}
+        return terms | self._box_terms(errors)
 
     def _boxes(self, outputs: QueryOutputs) -> Tensor:
         places = outputs.places * self.step + self.origin

@@ -200,11 +200,16 @@ class VoxelDetector(Model):
     def _for_encoder(
         self, voxels: Voxels, batch_size: int, count: Tensor | None = None
     ) -> SparseTensor | Pillars:
-        if self.middle_encoder.takes == "pillars":
-            return Pillars(*voxels, batch_size)
-        shape = self.middle_encoder.spatial_shape
+        pillars = self.middle_encoder.takes == "pillars"
+        shape = self.grid_shape if pillars else self.middle_encoder.spatial_shape
         sites = CoordSet(voxels.coords, shape, batch_size, check=False, count=count)
+        if pillars:
+            return Pillars(*voxels, batch_size, sites if self._reads_scales() else None)
         return SparseTensor(voxels.features, sites)
+
+    def _reads_scales(self) -> bool:
+        wanted = self.bbox_head.takes == "sparse" or self.roi_head is not None
+        return wanted and bool(self.middle_encoder.scales)
 
     def prepare(self, batch: Batch) -> Any:
         """Returns `DetectorInputs`: the voxels of `batch`, their kernel maps and any targets.
@@ -218,7 +223,7 @@ class VoxelDetector(Model):
         head, roi_head = self.bbox_head, self.roi_head
         voxels = self.voxelize(batch)
         sites = self.middle_encoder.prepare(voxels)
-        if len(sites) != len(self.middle_encoder.scales):
+        if self._reads_scales() and len(sites) != len(self.middle_encoder.scales):
             raise ValueError("middle_encoder.prepare must give the sites of each of its scales")
         where = {}
         if head.takes == "sparse":
@@ -236,11 +241,10 @@ class VoxelDetector(Model):
 
     def features(self, voxels: SparseTensor | Pillars) -> Features:
         """Returns what the encoder, the backbone and the neck make of `voxels`."""
-        encoder, scales = self.middle_encoder, []
+        encoder = self.middle_encoder
+        scales = encoder.sparse_features(voxels) if self._reads_scales() else []
         if self.bbox_head.takes == "sparse":
-            return Features(encoder.sparse_features(voxels), None, None)
-        if self.roi_head is not None and encoder.scales:
-            scales = encoder.sparse_features(voxels)
+            return Features(scales, None, None)
         encoded = encoder.to_map(scales) if scales else encoder(voxels)
         stages = [encoded] if self.backbone is None else self.backbone(encoded)
         return Features(scales, encoded, stages[-1] if self.neck is None else self.neck(stages))

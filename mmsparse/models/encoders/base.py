@@ -19,12 +19,15 @@ class Pillars(NamedTuple):
         coords: (V, 4) int32: batch, 0, y, x.
         num_points: (V,) int32, with 0 in spare rows.
         batch_size: The number of samples.
+        sites: The same columns as sites on a grid 1 high, or None if no part of the detector
+            reads sparse features.
     """
 
     points: Tensor
     coords: Tensor
     num_points: Tensor
     batch_size: int
+    sites: CoordSet | None = None
 
 
 class Encoder(nn.Module):

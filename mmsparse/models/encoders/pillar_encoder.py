@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from mmsparse.models.checks import MAX_COUNT, norm_arguments
 from mmsparse.models.encoders.base import Encoder, Pillars
+from mmsparse.models.parts import Scale
 from mmsparse.ops import Norm
 from mmsparse.ops.points.pillars import pillar_map
 from mmsparse.ops.runtime.tracing import tracing
 from mmsparse.registry import MODELS
+from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.utils.checks import check_count
 
 _SLOTS_IN_A_SUM = 1024  # that float32 adds up before float64 takes over
@@ -25,7 +27,7 @@ class PillarEncoder(Encoder):
 
     Empty slots take part as zeros, in the maximum and in the norm's statistics, as they did when
     published weights were trained. Without gradients it is one op. Otherwise, with `absolute_xyz`
-    and when it is exported, it uses plain torch operations.
+    and when it is exported, it uses plain torch operations. Its one sparse scale is the pillars.
 
     Args:
         in_channels, grid_shape, point_range, voxel_size: The detector supplies them.
@@ -62,6 +64,7 @@ class PillarEncoder(Encoder):
             )
         self.map_shape, self.absolute_xyz = tuple(grid_shape[1:]), absolute_xyz
         self.out_channels = check_count("channels", channels, 1, MAX_COUNT)
+        self.scales = [Scale(channels, 1)]
         self.linear = nn.Linear(in_channels + 6, channels, bias=False)
         self.norm = nn.BatchNorm1d(channels, **norm_arguments(norm_eps, norm_momentum))
         step = torch.tensor(voxel_size)
@@ -73,6 +76,17 @@ class PillarEncoder(Encoder):
         offsets = [f"{axis} from the {what}" for what in ("mean", "centre") for axis in "xyz"]
         return {"linear.weight": names + offsets}
 
+    def prepare(self, pillars: Pillars) -> list[CoordSet]:
+        """Returns any sites of `pillars`. It needs no kernel map."""
+        return [] if pillars.sites is None else [pillars.sites]
+
+    def sparse_features(self, pillars: Pillars) -> list[SparseTensor]:
+        """Returns the features of `pillars`, on a grid 1 high."""
+        if pillars.sites is None:
+            raise ValueError("sparse features need pillars that have their sites")
+        rows = self._encode(pillars).where(pillars.num_points[:, None] > 0, 0)
+        return [SparseTensor(rows, pillars.sites)]
+
     def forward(self, pillars: Pillars) -> Tensor:
         """Returns the map (B, channels, H, W) of `pillars`, with zeros where there is none."""
         weight, norm = self.linear.weight, self.norm
@@ -83,18 +97,20 @@ class PillarEncoder(Encoder):
             shape = pillars.batch_size, *self.map_shape
             return pillar_map(*pillars[:3], shape, self.origin, self.step, weight, Norm.of(norm))
 
-        features, used = self._describe_points(pillars), pillars.num_points > 0
-        scale, shift = self._norm_as_affine(features, used)
-        # With the norm folded in, only one product and the maximum touch every slot.
-        rows = F.linear(features, weight * scale[:, None]).max(1).values
-        rows = (rows + shift.to(rows.dtype)).relu()
-
+        rows, used = self._encode(pillars), pillars.num_points > 0
         height, width = self.map_shape
         sample, _, y, x = pillars.coords.long().unbind(1)
         spare = pillars.batch_size * height * width  # a cell past the maps, for padding
         cells = torch.where(used, (sample * height + y) * width + x, spare)
         maps = rows.new_zeros(spare + 1, self.out_channels).index_copy_(0, cells, rows)
         return maps[:spare].view(-1, height, width, self.out_channels).permute(0, 3, 1, 2)
+
+    def _encode(self, pillars: Pillars) -> Tensor:  # -> (V, channels)
+        features = self._describe_points(pillars)
+        scale, shift = self._norm_as_affine(features, pillars.num_points > 0)
+        # With the norm folded in, only one product and the maximum touch every slot.
+        rows = F.linear(features, self.linear.weight * scale[:, None]).max(1).values
+        return (rows + shift.to(rows.dtype)).relu()
 
     def _describe_points(self, pillars: Pillars) -> Tensor:  # -> (V, max_points, C + 6)
         points, counts = pillars.points, pillars.num_points[:, None, None]
