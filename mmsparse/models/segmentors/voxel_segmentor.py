@@ -197,8 +197,12 @@ class VoxelSegmentor(Model):
         coords, first, inverse = ops.unique_coords(torch.cat([sample[:, None], cells], 1))
         sites = CoordSet(coords, shape, len(batch), check=False)
         labels = batch["point_labels"] if self.training else None
-        if labels is not None and self.point_branch is None:
-            labels = labels.index_select(0, first)
+        if self.point_branch is not None:
+            prefetch_maps(self.backbone, sites)
+            ends = torch.tensor(batch.sizes).cumsum(0).to(points.device)
+            own = self.point_branch.with_shapes(points, ends)
+            return SegmentorInputs(_bare(sites), inverse, batch.sizes, labels, None, own)
+        labels = None if labels is None else labels.index_select(0, first)
         features = points.index_select(0, first)
         if self.centred:
             middle = torch.from_numpy(batch.bounds[:, :, :2].mean(1)).to(points.device)
@@ -208,11 +212,7 @@ class VoxelSegmentor(Model):
             geometry = self.backbone.prepare(voxels)
         else:
             prefetch_maps(self.backbone, sites)
-        own = None
-        if self.point_branch is not None:
-            ends = torch.tensor(batch.sizes).cumsum(0).to(points.device)
-            own = self.point_branch.with_shapes(points, ends)
-        return SegmentorInputs(voxels, inverse, batch.sizes, labels, geometry, own)
+        return SegmentorInputs(voxels, inverse, batch.sizes, labels, geometry)
 
     def forward(self, voxels: SparseTensor, geometry: Any = None) -> Tensor:
         """Returns logits (V, classes) of the `voxels` and `geometry` that `prepare` gave."""
@@ -307,11 +307,14 @@ class VoxelSegmentor(Model):
 
         cells = self.cells(xyz, self.cell).sub_(of_sample(corner, sample)).int()
         sites, first, inverse = distinct_sites(torch.cat([sample[:, None], cells], 1), grids)
-        features = ops.gather_rows(points, first[:, None])[:, 0]  # torch is slow on short rows
-        if self.centred:
-            features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
-        inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)
-        found = self.label(inputs)
+        if self.point_branch is not None:
+            voxels = _bare(sites)
+        else:
+            features = ops.gather_rows(points, first[:, None])[:, 0]  # torch is slow on short rows
+            if self.centred:
+                features[:, :2] -= of_sample((low + high)[:, :2] / 2, sample.index_select(0, first))
+            voxels = SparseTensor(features, sites)
+        found = self.label(SegmentorInputs(voxels, inverse, [], None, None, points))
         found["labels"].masked_fill_(spare, -1)
         return found | {"extents": extents}
 
@@ -345,6 +348,11 @@ class VoxelSegmentor(Model):
         if self.point_branch is not None:
             found["shares"] = (votes / votes.sum(1, keepdim=True)).numpy()
         return _by_cloud(found, [len(points)])[0]
+
+
+def _bare(sites: CoordSet) -> SparseTensor:
+    """Voxels with no channels, as a point branch gives them their features."""
+    return SparseTensor(sites.coords.new_empty(len(sites), 0, dtype=torch.float32), sites)
 
 
 def best_classes(logits: Tensor) -> Tensor:
