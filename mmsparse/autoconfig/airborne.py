@@ -30,7 +30,7 @@ def settings(found: Survey, unit: float | None) -> dict[str, Any]:
         name: LOCAL if name == "intensity" or scale == PER_CLOUD else scale
         for name, scale in found.fields().items()
     }
-    return {"unit": unit or 1, "terrain": True, "fields": fields}
+    return {"unit": unit or 1, "terrain": True, "skip_noise": True, "fields": fields}
 
 
 def transforms(unit: float, fields: dict[str, Any]) -> list[str]:

@@ -42,6 +42,7 @@ _MEANINGS = {
     "block_overlap": "in prediction they reach this far past their sides",
     "unit": "metres in a unit of length. Files that state another are converted",
     "terrain": "z is the height above the ground",
+    "skip_noise": "which is found without points that are marked as noise",
 }
 
 

@@ -14,6 +14,7 @@ from mmsparse.io.scans import KITTI_WIDTH
 from mmsparse.utils.columns import take_rows
 
 PER_CLOUD, LOCAL = "cloud", "local"
+WITHHELD = "withheld"  # a flag that every LAS point has
 MAX_COORDINATE = 1e5  # of a cloud that is not recentred; float32 keeps centimetres up to here
 NORMALS = [[f"{stem}{axis}" for axis in "xyz"] for stem in ("n", "normal", "normal_")]
 NORMALS += [[f"{stem}_{index}" for index in range(3)] for stem in ("normal", "normals")]
@@ -40,6 +41,8 @@ class Encoding:
         terrain: z is the height above the ground. It needs `unit` and `block_overlap`.
         sweeps: How many earlier clouds are joined to each.
         merged: Further values that files have for a class, each with the class's index.
+        skip_noise: With `terrain`, the ground is found without the points that a LAS file marks as
+            withheld. `predict` also leaves out those that it classes as noise.
     """
 
     fields: Mapping[str, float | str] = field(default_factory=dict)
@@ -56,6 +59,7 @@ class Encoding:
     terrain: bool = False
     sweeps: int = 0
     merged: tuple[tuple[int | str, int], ...] = ()
+    skip_noise: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):
@@ -76,6 +80,8 @@ class Encoding:
             raise ValueError("block_overlap needs a block_size that is at least as large")
         if self.terrain and not (self.unit and self.block_overlap):
             raise ValueError("terrain needs a unit, a block_size and a block_overlap")
+        if self.skip_noise and not self.terrain:
+            raise ValueError("skip_noise is for the ground filter, so it needs terrain=True")
 
     def factors(self, cloud: PointCloud) -> np.ndarray:
         """(3,) what brings a cloud's x, y and z to the model's unit."""
@@ -90,15 +96,23 @@ class Encoding:
             cloud if (factors == 1).all() else replace(cloud, xyz=cloud.xyz * factors, units=None)
         )
 
+    def withheld(self, cloud: PointCloud) -> np.ndarray | None:
+        """(N,) bool, the points that the ground filter leaves out whatever their class, or None."""
+        return cloud.fields[WITHHELD] != 0 if self.skip_noise and WITHHELD in cloud.fields else None
+
     def above_terrain(
-        self, xyz: np.ndarray, features: np.ndarray, rows: np.ndarray | None = None
+        self,
+        xyz: np.ndarray,
+        features: np.ndarray,
+        rows: np.ndarray | None = None,
+        noise: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Those `rows` of (N, 3) points and (N, fields) features, with all that needs `terrain`."""
         if not (self.terrain and self.unit):
             return (xyz, features) if rows is None else (take_rows(xyz, rows), features[rows])
         rows = np.arange(len(xyz)) if rows is None else rows
         local = [at for at, scale in enumerate(self.fields.values()) if scale == LOCAL]
-        heights, ranks = measure(xyz * self.unit, features[:, local], rows)
+        heights, ranks = measure(xyz * self.unit, features[:, local], rows, noise)
         xyz, features = take_rows(xyz, rows), features[rows]
         xyz[:, 2], features[:, local] = heights / self.unit, ranks
         return xyz, features

@@ -40,8 +40,14 @@ def keys_around(key: int) -> list[int]:
     return [key + (x << 32) + y for x in (-1, 0, 1) for y in (-1, 0, 1)]
 
 
-def lowest_points(xyz: np.ndarray) -> np.ndarray:
-    """The row of the lowest of (N, 3) points in each cell. Of equals, that of the least x, y."""
+def lowest_points(xyz: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+    """The row of the lowest of (N, 3) points in each cell. Of equals, that of the least x, y.
+
+    Points that are marked in `noise` (N,) take no part.
+    """
+    if noise is not None and noise.any():
+        others = np.flatnonzero(~noise)
+        return others[lowest_points(take_rows(xyz, others))]
     _, cells = np.unique(cell_keys(np.floor(xyz[:, :2])), return_inverse=True)
     least = np.full(cells.max(initial=-1) + 1, np.inf)
     np.minimum.at(least, cells, xyz[:, 2])
@@ -50,18 +56,20 @@ def lowest_points(xyz: np.ndarray) -> np.ndarray:
     return rows[np.diff(cells[rows], prepend=-1) != 0]
 
 
-def sheets(xyz: np.ndarray, rows: np.ndarray) -> Iterator[Sheet]:
-    """Maps of (N, 3) points that together answer for `rows`."""
-    lowest = lowest_points(xyz)
+def sheets(xyz: np.ndarray, rows: np.ndarray, noise: np.ndarray | None = None) -> Iterator[Sheet]:
+    """Maps of (N, 3) points that together answer for `rows`, but for `noise` far from any other."""
+    lowest = lowest_points(xyz, noise)
     cells = np.floor(take_rows(xyz, lowest)[:, :2]).astype(np.int64)
     xy = take_rows(xyz, rows)[:, :2]
     start = np.floor(xy.min(0, initial=MAX_CELLS))
     cells_of = rows_by_key(cell_keys((cells - start) // SHEET))
     for key, own in rows_by_key(cell_keys((xy - start) // SHEET)).items():
         places = np.ascontiguousarray(take_rows(xy, own).T)
-        near = np.concatenate([cells_of[one] for one in keys_around(key) if one in cells_of])
+        near = np.concatenate([cells_of.get(one, lowest[:0]) for one in keys_around(key)])
         low, high = places.min(1) - REACH, places.max(1) + REACH
         near = near[((cells[near] >= low) & (cells[near] <= high)).all(1)]
+        if not len(near):
+            continue
         first = cells[near].min(0) - RIM
         table = np.full(cells[near].max(0) - first + 1 + RIM, -1)
         table[tuple((cells[near] - first).T)] = lowest[near]

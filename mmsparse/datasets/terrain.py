@@ -35,20 +35,23 @@ HOLE = 1.0  # so is a point this far below a smooth surface
 SMOOTH_CELLS, SMOOTH = 8, 0.6  # that is so many of 5 x 5 cells within this height
 
 
-def measure(xyz: np.ndarray, fields: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def measure(
+    xyz: np.ndarray, fields: np.ndarray, rows: np.ndarray, noise: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Measures some of a cloud's points against their surroundings.
 
     Args:
         xyz: (N, 3), in metres.
         fields: (N, C), such as intensity.
         rows: (R,) the points to measure. Of the others, only `lowest_points` matter.
+        noise: (N,) bool, the points that are known not to be on any surface.
 
     Returns:
         (R,) heights above the ground, and (R, C) how high each value is among those nearby, from 0
         to 1. A scanner's gain changes that little.
     """
-    heights, ranks = np.empty(len(xyz)), np.empty(fields.shape, np.float32)
-    for sheet in sheets(xyz, rows):
+    heights, ranks = np.zeros(len(xyz)), np.zeros(fields.shape, np.float32)
+    for sheet in sheets(xyz, rows, noise):
         heights[sheet.rows] = xyz[sheet.rows, 2] - sample(_ground(xyz, sheet), sheet.places)
         for column, values in enumerate(fields.T):
             ranks[sheet.rows, column] = _ranks(values, sheet)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mmsparse.datasets.encoding import WITHHELD
 from mmsparse.inference.bins import FURTHEST_BIN, BinnedPoints, windows
+from mmsparse.inference.inputs import NOISE
 from mmsparse.inference.predictor import Predictor
 from mmsparse.inference.sites import Units
 from mmsparse.io import PointCloud
@@ -42,7 +44,10 @@ class BinnedTiles:
     ) -> None:
         assert model.reach is not None
         self._model, self._folder, self._divide, self._check = model, folder, divide, check
-        self._near, self._fields = model.reach.near, [key.lower() for key in model.encoding.fields]
+        self._near, inputs = model.reach.near, [key.lower() for key in model.encoding.fields]
+        marks = model.encoding.skip_noise
+        self._read_fields = [*inputs, WITHHELD, "classification"] if marks else inputs
+        self._fields = [*inputs, NOISE] if marks else inputs
         self._tiles: dict[Path, BinnedTile] = {}  # the one that was used last comes last
         self._unusable: set[Path] = set()
 
@@ -92,7 +97,7 @@ class BinnedTiles:
         with ExitStack() as after_a_fault:
             after_a_fault.enter_context(closing(points.rows))
             after_a_fault.enter_context(closing(outline.rows))
-            for part in read_parts(layout, self._fields, PART_POINTS):
+            for part in read_parts(layout, self._read_fields, PART_POINTS):
                 within_bounds &= bool(((part.xyz[:, :2] >= low) & (part.xyz[:, :2] <= high)).all())
                 points.add(self._in_model_units(path, part))
             if self._check:  # the first part may be spread thinly over the whole tile

@@ -11,7 +11,10 @@ from mmsparse.datasets.sweeps import AGE
 from mmsparse.io import PointCloud
 from mmsparse.io.cloud_message import driver_columns
 from mmsparse.io.fields import AXES
+from mmsparse.io.las import HIGH_NOISE, LOW_NOISE
 from mmsparse.utils.columns import take_rows
+
+NOISE = "marked as noise"  # the field in which a streamed cloud carries `noise_of`
 
 
 class Cloud:
@@ -24,10 +27,12 @@ class Cloud:
         rounding: The step between the values that float32 coordinates could have.
         height_unit: The length of the model's unit in the caller's z.
         shape: How the caller's points were arranged: (H, W), or (-1,).
+        noise: (N,) bool, the points that the ground filter leaves out, or None.
     """
 
     rounding, height_unit = 0.0, 1.0
     shape: tuple[int, ...] = (-1,)
+    noise: np.ndarray | None = None
 
     def __init__(
         self,
@@ -73,6 +78,20 @@ def fixed_divisors(encoding: Encoding, width: int) -> list[float]:
     return [1, 1, 1, *scales, *[1] * (width - 3 - len(scales))]
 
 
+def noise_of(cloud: PointCloud, encoding: Encoding) -> np.ndarray | None:
+    """(N,) bool, the points that `predict` finds the ground without, or None."""
+    if NOISE in cloud.fields:
+        return cloud.fields[NOISE] != 0
+    withheld = encoding.withheld(cloud)
+    if withheld is None or "classification" not in cloud.fields:
+        return withheld
+    # A value that the model predicts is a label, and no input.
+    labels = {*(encoding.values or ()), *(value for value, _ in encoding.merged)}
+    return withheld | np.isin(
+        cloud.fields["classification"], list({LOW_NOISE, HIGH_NOISE} - labels)
+    )
+
+
 def as_cloud(
     points: Any, name: str, encoding: Encoding, width: int, divisors: Mapping[str, float]
 ) -> Cloud:
@@ -86,6 +105,7 @@ def as_cloud(
         if "xyz" not in divisors:
             height_unit, points = 1 / encoding.factors(points)[2], encoding.in_unit(points)
         cloud = Cloud(name, _table(points, name, encoding, width), points.xyz)
+        cloud.noise = noise_of(points, encoding)
     else:
         table, shape = _array(points, name, encoding, width)
         cloud = Cloud(name, table)
@@ -109,6 +129,7 @@ def as_cloud(
         table = np.concatenate([table, inside / inside.max(0, initial=1e-6)], 1, dtype=np.float32)
     encoded = Cloud(name, table, xyz, kept)
     encoded.height_unit, encoded.shape = height_unit, cloud.shape
+    encoded.noise = None if cloud.noise is None else cloud.noise[rows]
     if cloud.xyz.dtype.name == "float32" and len(xyz):
         unit = divisors.get("xyz", 1)
         typical = np.float32(np.median(np.abs(xyz[:: len(xyz) // 99 + 1]).max(1)) * unit)

@@ -17,7 +17,15 @@ from mmsparse.datasets.encoding import PER_CLOUD, Encoding, scaled
 from mmsparse.datasets.input_spread import WAY_OUT, InputSpread
 from mmsparse.datasets.tiling import Output, Pass
 from mmsparse.inference.heights import HeightCover
-from mmsparse.inference.inputs import Cloud, as_cloud, finite_rows, fixed_divisors, with_gaps
+from mmsparse.inference.inputs import (
+    NOISE,
+    Cloud,
+    as_cloud,
+    finite_rows,
+    fixed_divisors,
+    noise_of,
+    with_gaps,
+)
 from mmsparse.inference.passes import Passes, device_of, moved
 from mmsparse.inference.precision import DTypeName, choose_dtype
 from mmsparse.io import Boxes, PointCloud, read_points
@@ -140,14 +148,15 @@ class Predictor:
     def in_model_units(
         self, cloud: PointCloud, divide: Mapping[str, float] | None = None
     ) -> PointCloud:
-        """Returns `cloud` as `predict` converts it: by `divide`, or by its coordinate system."""
-        divisors = self.divisors(divide)
-        xyz = cloud.xyz / divisors["xyz"] if "xyz" in divisors else self.encoding.in_unit(cloud).xyz
-        fields = {
-            key: values.astype(np.float32) / divisors[key] if key in divisors else values
-            for key, values in cloud.fields.items()
-        }
-        return replace(cloud, xyz=xyz, fields=fields, units=None)
+        """Returns what a model with a `reach` reads of `cloud`, as `predict` converts it.
+
+        That is by `divide`, or by the cloud's coordinate system.
+        """
+        encoded = self._cloud(self.divisors(divide), cloud, "the cloud")
+        fields = dict(zip(map(str.lower, self.encoding.fields), encoded.table.T[3:], strict=False))
+        if encoded.noise is not None:
+            fields[NOISE] = encoded.noise
+        return PointCloud(encoded.xyz, fields, cloud.kept)
 
     def check_unit(self, cloud: PointCloud, divide: Mapping[str, float] | None, name: str) -> None:
         """Raises if `divide` contradicts the unit that `cloud`, which is called `name`, states."""
@@ -168,7 +177,7 @@ class Predictor:
         """
         if not (self.encoding.terrain and self.encoding.unit):
             return np.zeros(0, np.int64)
-        return rasters.lowest_points(cloud.xyz * self.encoding.unit)
+        return rasters.lowest_points(cloud.xyz * self.encoding.unit, noise_of(cloud, self.encoding))
 
     def check(self, cloud: PointCloud, name: str) -> None:
         """Raises as `predict` would for a `cloud` in the model's units, which is called `name`."""
@@ -335,7 +344,7 @@ class Predictor:
         )
         lattice = voxel_lattice(self.module)
         try:
-            xyz, fields = encoding.above_terrain(cloud.xyz, cloud.table[:, 3:], rows)
+            xyz, fields = encoding.above_terrain(cloud.xyz, cloud.table[:, 3:], rows, cloud.noise)
             near = Cloud(cloud.name, np.concatenate([xyz, fields], 1, dtype=np.float32), xyz)
             run = partial(self._passes.over_pieces, near)
             output = label_blended(xyz, wanted[rows], encoding, lattice, len(self.classes), run)

@@ -16,6 +16,7 @@ from mmsparse.io.las_layout import KIND, Layout, read_layout
 from mmsparse.io.limits import blaming
 
 CHUNK_BYTES = 4 << 20  # memory follows the points that are there, not the header's count
+LOW_NOISE, HIGH_NOISE = 7, 18  # classes; the second is defined from point format 6 on
 
 
 def is_las(path: Path) -> bool:

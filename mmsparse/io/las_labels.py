@@ -10,7 +10,6 @@ from mmsparse.io.las_fields import DESCRIPTOR, EXTRA_TYPES, UNDESCRIBED, ExtraFi
 from mmsparse.io.las_layout import Layout
 from mmsparse.io.whole_numbers import check_labels_fit, whole_range
 
-_LOW_NOISE, _HIGH_NOISE = 7, 18  # the second is defined from point format 6 on
 _LABEL_TYPE, _VALUE_TYPE = "<i4", "<f4"  # of new fields
 _RANGE_BITS = {"minimum": 2, "maximum": 4}
 
@@ -116,7 +115,8 @@ class LabelledPoints:
             stays = np.asarray(standard["withheld"], bool)
             if self._plan.keep_noise:
                 is_new = self.layout.point_format >= 6
-                stays |= np.isin(before, [_LOW_NOISE, _HIGH_NOISE] if is_new else [_LOW_NOISE])
+                noise = [las.LOW_NOISE, las.HIGH_NOISE] if is_new else [las.LOW_NOISE]
+                stays |= np.isin(before, noise)
             labels = np.where(stays, before, labels)
         standard[name] = labels.astype(before.dtype)
 

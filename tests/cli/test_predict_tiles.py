@@ -76,7 +76,7 @@ def site(count=2500, sides=(70, 30)):
     )
 
 
-def save_tile(path, points, crs=METRES, classes=1):
+def save_tile(path, points, crs=METRES, classes=1, withheld=False):
     header = laspy.LasHeader(point_format=6)
     header.offsets = points[:1, :3].sum(0).round()
     if crs:
@@ -84,6 +84,7 @@ def save_tile(path, points, crs=METRES, classes=1):
     tile = laspy.LasData(header)
     tile.xyz, tile.intensity = points[:, :3], points[:, 3]
     tile.classification = np.broadcast_to(classes, len(points))
+    tile.withheld = np.broadcast_to(withheld, len(points))
     Path(path).parent.mkdir(exist_ok=True, parents=True)
     tile.write(str(path), laz_backend=laspy.LazBackend.Lazrs)
     return Path(path)
@@ -138,6 +139,55 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(binned_tiles, "PART_POINTS", 400)
     monkeypatch.setattr(tiles, "WINDOW_POINTS", 1000)
     monkeypatch.setattr(tiles, "SAMPLE_POINTS", 300)
+
+
+def with_a_patch_of_noise():
+    """The site's points, then a mirror image 15 m below a part of it. And which are those."""
+    points = site()
+    patch = points[((points[:, :2] - CORNER[:2]) < [15, 12]).all(1)] - [0, 0, 15, 0]
+    return np.r_[points, patch], np.arange(len(points) + len(patch)) >= len(points)
+
+
+@pytest.mark.parametrize(
+    ("mark", "settings", "left_out"),
+    [
+        ("withheld", dict(skip_noise=True), True),
+        ("classes", dict(skip_noise=True), True),
+        ("classes", dict(skip_noise=True, values=(2, 6, 7)), False),  # there it is a label
+        ("withheld", {}, False),  # as models predicted before there was the key
+    ],
+)
+def test_marked_noise_does_not_sink_the_ground(small_pieces, mark, settings, left_out):
+    points, noise = with_a_patch_of_noise()
+    path = save_model(Path("model.pth"), **settings)
+    source = save_tile("a.las", points, **{mark: noise * (7 if mark == "classes" else 1)})
+    assert predict(path, source, *EXTRA) == 0
+    got = read_points("predictions/a.las").fields["height_above_ground"]
+    model = mmsparse.load_model(path, device="cpu")
+    np.testing.assert_allclose(got, model.predict(source).heights, atol=1e-4)
+    error = np.abs(got[~noise] - model.predict(points[~noise]).heights).max()
+    assert error < 1e-3 if left_out else error > 10
+
+
+def test_a_tile_of_nothing_but_noise_is_labelled():
+    source = save_tile("a.las", site(50), classes=7)
+    assert predict(save_model(Path("model.pth"), skip_noise=True), source, *EXTRA) == 0
+    assert not read_points("predictions/a.las").fields["height_above_ground"].any()
+
+
+def test_training_and_scoring_leave_out_withheld_points_and_read_no_label():
+    points, noise = with_a_patch_of_noise()
+    section = load_checkpoint(save_model(Path("model.pth"), skip_noise=True, block_size=99.0))
+    section = section["config"]["train_dataset"] | dict(split="all")
+
+    def heights(name, **marks):
+        save_tile(f"{name}/a.las", points, **marks)
+        return build_section("val_dataset", section | dict(data_root=name)).load(0)["points"][:, 2]
+
+    plain = heights("plain", classes=2)
+    np.testing.assert_array_equal(heights("classed", classes=np.where(noise, 7, 2)), plain)
+    assert (heights("withheld", classes=2, withheld=noise) < -5).sum() == noise.sum()
+    assert plain.min() > -5
 
 
 def test_a_tile_past_the_limit_gets_in_windows_what_it_would_whole(

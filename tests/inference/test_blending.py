@@ -132,7 +132,8 @@ def test_a_folder_trains_in_its_commonest_unit(tmp_path):
     for name, unit, crs in (("a", FOOT, IN_FEET), ("b", FOOT, IN_FEET), ("c", 1, IN_METRES)):
         save_tile(tmp_path / f"mixed/{name}.las", (xyz + ord(name) * 100) / unit, classes, crs)
     config = config_for(tmp_path / "mixed")
-    assert config["unit"] == FOOT and config["terrain"] and config["fields"]["intensity"] == "local"
+    assert config["unit"] == FOOT and config["terrain"] and config["skip_noise"]
+    assert config["fields"]["intensity"] == "local"
     dataset = build_section("val_dataset", config["val_dataset"] | {"split": "all"})
     tops = dict.fromkeys("abc", 0)
     for index, name in enumerate(dataset.ids):

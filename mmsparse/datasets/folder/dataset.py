@@ -41,7 +41,7 @@ class FolderDataset(LidarDataset):
         label_values: For each class, what the files call it: one value or a list. By default its
             name in boxes and its index in point labels. All else is ignored.
         label_field: The field with the point labels, or None if they have files of their own.
-        fields, recentre, block_size, skip_pits: See `Encoding`.
+        fields, recentre, block_size, skip_pits, skip_noise: See `Encoding`.
         block_overlap, unit, terrain: Likewise, for segmentation. A block comes with the points
             within `block_overlap` of it in its file: in "train" those of other training blocks,
             and else all, with the label -1.
@@ -88,6 +88,7 @@ class FolderDataset(LidarDataset):
         terrain: bool = False,
         sweeps: int = 0,
         poses: str | None = None,
+        skip_noise: bool = False,
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
@@ -114,6 +115,7 @@ class FolderDataset(LidarDataset):
             block_overlap=block_overlap,
             unit=unit,
             terrain=terrain,
+            skip_noise=skip_noise,
             zeros=int(sweeps > 0),
             sweeps=sweeps,
         )
@@ -167,6 +169,7 @@ class FolderDataset(LidarDataset):
             block_overlap=settings.get("block_overlap"),
             unit=settings.get("unit"),
             terrain=settings.get("terrain", False),
+            skip_noise=settings.get("skip_noise", False),
             zeros=int(bool(settings.get("sweeps"))),
             sweeps=settings.get("sweeps", 0),
             merged=tuple(merged),

@@ -108,7 +108,9 @@ class Reader:
         digest = hashlib.sha256(known_by).hexdigest()[:16]
         cloud = self._with_sweeps(frame.cloud, cloud) if self.encoding.sweeps else cloud
         xyz, features = self.encoding.above_terrain(
-            self.encoding.in_unit(cloud).xyz, self.encoding.features(cloud.fields, len(cloud), name)
+            self.encoding.in_unit(cloud).xyz,
+            self.encoding.features(cloud.fields, len(cloud), name),
+            noise=self.encoding.withheld(cloud),  # not the class of noise, which is a label
         )
         detection = self.task == DETECTION
         found = self.boxes(frame) if detection else Boxes(np.zeros((0, 7)), [])
