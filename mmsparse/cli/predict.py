@@ -164,7 +164,8 @@ def _motion(args: argparse.Namespace, model: "Predictor") -> "Motion":
         raise ValueError("--sweeps is for a model that was trained on sweeps, and this one was not")
     needs_poses = args.track or sweeps > 0 or (args.format == "mcap" and args.poses is not None)
     needs_times = needs_poses or args.format == "mcap"
-    if not needs_times and (args.poses or args.rate is not None):
+    keeps_poses = args.format in LABELLING_TOOLS
+    if not needs_times and ((args.poses and not keeps_poses) or args.rate is not None):
         raise ValueError("--poses and --rate are for --track, --format mcap and sweeps")
     return Motion(needs_times, needs_poses, sweeps, args.poses, args.rate)
 
@@ -173,6 +174,7 @@ def _results(
     args: argparse.Namespace, model: "Predictor", sources: "Sources", outputs: "Outputs"
 ) -> "Results":
     from mmsparse.inference.box_results import BoxFinder, BoxResults
+    from mmsparse.inference.carried_poses import CarriedPoses
     from mmsparse.inference.label_results import LabelOptions, LabelResults
     from mmsparse.inference.tool_results import ToolResults
     from mmsparse.io.labelling import TOOLS
@@ -193,7 +195,8 @@ def _results(
             "labelled copies, and not for boxes or a --format"
         )
     if args.format in LABELLING_TOOLS:
-        return ToolResults(TOOLS[args.format](outputs.folder, model.classes, args.track), find)
+        tool = TOOLS[args.format](outputs.folder, model.classes, args.track)
+        return ToolResults(tool, find, CarriedPoses(sources, outputs.folder, args.poses))
     if not find:
         return LabelResults(model, outputs, args.bin_width, sources.frames, options)
     if args.format == "mcap":

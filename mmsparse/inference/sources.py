@@ -74,6 +74,7 @@ class Sources:
         inputs: For each cloud, the files that it is made from.
         frames: For each frame of a recording, the file that it would be beside the recording.
         sequences: The name and first cloud of each recording, and each folder read in order.
+        recordings: Those among the paths, opened.
         notes: For the user, a line on each recording, and on each folder that is read in order.
     """
 
@@ -84,6 +85,7 @@ class Sources:
         self.inputs: dict[Path, Sequence[Path]] = {}
         self.frames: dict[Path, Path] = {}
         self.notes: list[str] = []
+        self._uses_rate = False
         self.sequences: dict[Path, tuple[str, Path]] = {}
         self._readers: list[Callable[[Collection[Path]], Iterator[Source]]] = []
         recordings = [path for path in paths if is_recording(path)]
@@ -98,8 +100,11 @@ class Sources:
             raise ValueError(f"{motion.poses} fits one recording or folder, and not {count}")
         for clouds in folders.values():
             (self._add_folder if motion.needs_times else self._add_files)(clouds)
-        for path in recordings:
-            self._add_recording(Recording(path, topic))
+        if motion.rate is not None and not self._uses_rate:
+            raise ValueError("--rate is for clouds without time stamps, and these have their own")
+        self.recordings = [Recording(path, topic) for path in recordings]
+        for recording in self.recordings:
+            self._add_recording(recording)
 
     def each(self, clouds: Collection[Path]) -> Iterator[Source]:
         """Those of `clouds`, in the order of `inputs`. A faulty one raises when it is read."""
@@ -118,6 +123,7 @@ class Sources:
     def _add_folder(self, clouds: list[Path]) -> None:
         motion, folder = self._motion, clouds[0].parent
         timeline = Timeline(clouds[0], motion.poses if motion.needs_poses else STILL, motion.rate)
+        self._uses_rate |= timeline.stamps is None
         if timeline.stamps is None and motion.rate is None:
             warnings.warn(
                 f"{folder} has no time stamps, so it is taken for {USUAL_RATE} clouds a second; "

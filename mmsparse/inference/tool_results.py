@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmsparse.inference.box_results import BoxFinder
+from mmsparse.inference.carried_poses import CarriedPoses
 from mmsparse.inference.predictor import Prediction
 from mmsparse.inference.sources import Source
 from mmsparse.io.labelling import ToolFolder
@@ -23,8 +24,8 @@ class ToolResults:
 
     in_order = True
 
-    def __init__(self, tool: ToolFolder, find: BoxFinder | None) -> None:
-        self._tool, self._find = tool, find
+    def __init__(self, tool: ToolFolder, find: BoxFinder | None, poses: CarriedPoses) -> None:
+        self._tool, self._find, self._poses = tool, find, poses
         self.kept: set[Path] = set()
         if find and find.tracks:  # or a new track would join another object in the user's labels
             find.number_from(tool.free_id())
@@ -46,6 +47,7 @@ class ToolResults:
         lines = [self._tool.next_step]
         with self._tool:
             yield lines
+        lines[:0] = self._poses.finish(self._tool.moved)
         if kept := len(self.kept):
             lines.insert(0, f"Your own labels of {kept:,} of the clouds are kept as they are")
 
@@ -57,6 +59,7 @@ class ToolResults:
             self.kept.add(source.path)
         else:
             self._tool.add(path.name, source.read(), boxes, None if self._find else found.labels)
+        self._poses.add(source)
         if boxes is not None:
             return Counter(boxes.names), {"boxes": boxes}
         counts = +Counter(dict(zip(found.classes, np.bincount(found.labels), strict=False)))

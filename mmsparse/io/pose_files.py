@@ -71,14 +71,15 @@ def read_pose_table(path: Path) -> PoseTable:
 def pose_table_text(
     files: Sequence[str], stamps: Sequence[int], poses: Sequence[np.ndarray | None]
 ) -> bytes:
-    """A CSV file. Without any `poses`, it is a table of times."""
+    """A CSV file. Without any `poses`, it is a table of times. It may lack `stamps` instead."""
     writer = csv.writer(lines := io.StringIO(), lineterminator="\n")
-    writer.writerow(["file", "stamp", *(_POSE if poses else ())])
-    for index, (file, stamp) in enumerate(zip(files, stamps, strict=True)):
+    writer.writerow(["file", *(["stamp"] if stamps else ()), *(_POSE if poses else ())])
+    for index, file in enumerate(files):
+        stamp = [seconds_text(stamps[index])] if stamps else []
         pose = poses[index] if poses else None
         values = [""] * 7 if pose is None else [f"{value:.9f}" for value in values_of(pose)]
         name = file if file[0].isalnum() else f"./{file}"  # neither a formula nor a comment
-        writer.writerow([name, seconds_text(stamp), *(values if poses else ())])
+        writer.writerow([name, *stamp, *(values if poses else ())])
     return text.encode(lines.getvalue())
 
 

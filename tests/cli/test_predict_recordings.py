@@ -13,6 +13,9 @@ from toy_checkpoints import cloud, save_lively
 from toy_configs import pointpillars, segmentor
 
 from mmsparse.__main__ import main
+from mmsparse.cli.options import LABELLING_TOOLS
+from mmsparse.datasets.folder.layout import find_layout
+from mmsparse.datasets.folder.timeline import Timeline
 from mmsparse.inference import Prediction, Predictor, load_model, pipeline
 from mmsparse.io import RecordedFrame, Recording, read_boxes, read_points
 
@@ -142,6 +145,52 @@ def test_a_folder_is_tracked_in_name_order(predict, perfect, tmp_path):
     np.testing.assert_allclose(tracks_in(tmp_path / "predictions")[1][1], [0, 6], atol=0.6)
 
 
+def moments(folder):
+    """The stamp and the x of the pose of each of a folder's clouds."""
+    clouds = [frame.cloud for frame in find_layout(folder).frames]
+    return [(at, pose[0, 3]) for at, _, pose in map(Timeline(clouds[0]).moment, clouds)]
+
+
+@pytest.mark.parametrize("tool", LABELLING_TOOLS)
+def test_stamps_and_poses_follow_clouds_into_a_tools_folder(predict, perfect, drive, tool, capsys):
+    want = [(START + index * PERIOD, pytest.approx(index)) for index in range(FRAMES)]
+    assert predict(drive, "--format", tool, "-o", "whole") == 0 and moments("whole") == want
+    assert main(["extract", str(drive), "--every=4", "-o", "site"]) == 0
+    assert predict("site", "--format", tool, "-o", "next") == 0 and moments("next") == want[::4]
+    assert "poses.csv" not in {path.name for path in find_layout("next").left_out}
+    assert predict("next", "--track", "--rate=5") == 1
+    assert "these have their own" in capsys.readouterr().err
+
+
+def test_a_tools_folder_gets_the_sweeps_that_the_model_joins(predict, perfect, drive, tmp_path):
+    data = dict(type="FolderDataset", data_root=".", split="all", classes="${classes}", sweeps=2)
+    config = pointpillars(train_dataset=dict(data, fields=dict(intensity=1)), model__in_channels=5)
+    path = save_lively(config, tmp_path / "sweeps.pth")
+    assert main(["extract", str(drive), "--every=4", "--sweeps=2", "-o", "site"]) == 0
+    assert main(["predict", "--pictures=0", str(path), "site", "--format=cvat", "-o", "next"]) == 0
+    last = tmp_path / "next/ds0/pointcloud/drive_000008.pcd"
+    for index, (file, _, pose) in zip((7, 6), Timeline(last).earlier(last, 2), strict=True):
+        assert (read_points(file).xyz == scan(index)[:, :3]).all()
+        assert pose[0, 3] == pytest.approx(index)
+
+
+def test_poses_without_stamps_are_carried_and_none_are_mixed(predict, perfect, drive, tmp_path):
+    (folder := tmp_path / "yard").mkdir()
+    for index in range(3):
+        np.save(folder / f"{index}.npy", scan(index))
+    np.savetxt(folder / "poses.txt", [[1, 0, 0, x, 0, 1, 0, 0, 0, 0, 1, 0] for x in (0, 2, 5)])
+    for _ in range(2):
+        assert predict("yard", "--format=sustech", "-o", "site") == 0
+        assert moments("site") == [(None, 0), (None, 2), (None, 5)]
+    table = (tmp_path / "site/poses.csv").read_bytes()
+    with pytest.warns(UserWarning, match="site/poses.csv is there already"):
+        assert predict(drive, "--format=sustech", "-o", "site") == 0
+    assert (tmp_path / "site/poses.csv").read_bytes() == table
+    with pytest.warns(UserWarning, match="several folders or recordings"):
+        assert predict(drive, "yard", "--format=sustech", "-o", "both") == 0
+    assert not (tmp_path / "both/poses.csv").exists()
+
+
 def test_frames_that_the_poses_miss_are_named(predict, perfect, tmp_path, capsys):
     write_recording(tmp_path / "drive.bag", list(map(scan, range(FRAMES))), odometry(4))
     assert predict("drive.bag", "--track") == 1
@@ -216,6 +265,7 @@ def test_mcap_of_a_folder(predict, perfect, tmp_path):
         (["--track", "--format=kitti"], "no place for the ids"),
         (["--sweeps=2"], "trained on sweeps"),
         (["--poses=/odom"], "are for --track"),
+        (["--track", "--rate=20"], "these have their own"),
         (["--track", "--poses=poses.txt"], "no poses called poses.txt"),
     ],
 )

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from mmsparse.datasets.folder.timeline import POSES, SWEEPS_FOLDER, TIMES
 from mmsparse.datasets.sweeps import MAX_SWEEPS
 from mmsparse.io import Recording, RecordingPoses, read_poses
@@ -28,7 +30,7 @@ def extract(
     """Takes the command's options, and gives a report. The table has a row for every frame."""
     check_count("--every", every, 1)
     check_count("--sweeps", sweeps, 0, MAX_SWEEPS)
-    found = _poses(recording, poses, needed=sweeps > 0)
+    found = poses_to_keep(recording, poses, needed=sweeps > 0)
     files = [f"{recording.path_of(index).name}.pcd" for index in range(len(recording))]
     _check_folder(folder, files, recording)
     stamps, places, last = [], [], (len(recording) - 1) // every * every
@@ -40,8 +42,7 @@ def extract(
                 labelling.add(frame.name, frame.read())
             elif -frame.index % every <= sweeps and frame.index < last:
                 write_cloud(folder / SWEEPS_FOLDER / files[frame.index], frame.read())
-    table = folder / f"{POSES if found else TIMES}.csv"
-    _write_table(table, pose_table_text(files, stamps, places))
+    table = write_timeline(folder, files, stamps, places)
     if found and (missed := sum(pose is None for pose in places)):
         warnings.warn(
             f"{missed:,} frames have no pose, as their stamps are outside the time of the poses "
@@ -55,7 +56,8 @@ def extract(
     )
 
 
-def _poses(recording: Recording, choice: str | None, needed: bool) -> RecordingPoses | None:
+def poses_to_keep(recording: Recording, choice: str | None, needed: bool) -> RecordingPoses | None:
+    """Unclear ones are left out with a warning, unless they are chosen or `needed`."""
     try:
         found = read_poses(recording, choice)
     except ValueError as error:
@@ -80,8 +82,13 @@ def _check_folder(folder: Path, files: list[str], recording: Recording) -> None:
             )
 
 
-def _write_table(path: Path, data: bytes) -> None:
+def write_timeline(
+    folder: Path, files: Sequence[str], stamps: Sequence[int], poses: Sequence[np.ndarray | None]
+) -> Path:
+    """Writes the table of a folder's clouds, and gives its path. Either column may be empty."""
+    path, data = folder / f"{POSES if poses else TIMES}.csv", pose_table_text(files, stamps, poses)
     if path.exists() and path.read_bytes() != data:
         raise FileExistsError(f"{path} is there with other values, and is kept: remove it first")
     with atomic_write(path) as file:
         file.write(data)
+    return path

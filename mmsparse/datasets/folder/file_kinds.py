@@ -115,6 +115,11 @@ def is_note(path: Path) -> bool:
     return path.suffix.lower() in _TEXT_SUFFIXES and bool(_NOTE_STEM.fullmatch(path.stem.lower()))
 
 
+def is_timeline(path: Path) -> bool:
+    """Whether it is a table of the clouds' poses or times."""
+    return is_note(path) and path.stem.lower() in ("poses", "times")
+
+
 def is_tool_setting(path: Path) -> bool:
     """Whether it is one of the files that Supervisely and CVAT keep beside their labels."""
     if path.name == META:

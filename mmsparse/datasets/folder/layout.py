@@ -16,6 +16,7 @@ from mmsparse.datasets.folder.file_kinds import (
     Kind,
     holds_boxes,
     is_note,
+    is_timeline,
     is_tool_setting,
     kind_of,
     place_of,
@@ -34,11 +35,10 @@ from mmsparse.utils.files import StrPath
 MAX_FILES = 2_000_000
 NO_CLOUD = "labels without a cloud"
 _NAMED = 3  # files for each reason, in a summary
-_OF_SEQUENCES = "read only for tracks and sweeps"
 _OTHER_FOLDERS = {
     "calib": "calibrations",
     "ego_pose": "poses",
-    "earlier_sweeps": _OF_SEQUENCES,
+    "earlier_sweeps": "clouds that serve only as sweeps",
     "related_images": "pictures",
     "work_dirs": "training runs",
     "__macosx": "hidden",
@@ -117,9 +117,10 @@ def find_layout(data_root: StrPath) -> Layout:
             layout.class_lists.append(root / name)
         elif name.stem not in cloud_stems and (split := split_listed_by(root / name)):
             layout.split_lists[root / name] = split
+        elif is_timeline(name):
+            continue  # read with its clouds, for tracks and sweeps
         elif is_note(name):
-            is_timeline = name.stem.lower() in ("poses", "times")
-            layout.left_out[root / name] = _OF_SEQUENCES if is_timeline else "notes"
+            layout.left_out[root / name] = "notes"
         else:
             kinds[name] = kind_of(root, name)
     _adopt(layout, _pair(layout, kinds))

@@ -37,11 +37,13 @@ class ToolFolder(ABC):
 
     Attributes:
         next_step: For the user, how to open the folder in the tool.
+        moved: Whether a cloud has been moved nearer the origin.
     """
 
     cloud_folder: ClassVar[str]
     takes_point_labels: ClassVar[bool] = False
     next_step: str
+    moved = False
 
     def __init__(self, folder: StrPath, classes: Sequence[str] = (), tracked: bool = False) -> None:
         self.folder, self.classes, self.tracked = Path(folder), list(classes), tracked
@@ -94,6 +96,7 @@ class ToolFolder(ABC):
         path = self._cloud(name)
         shift = _shift_of_copy(path, cloud) if name in self._old_clouds else _shift(cloud.xyz)
         if shift.any():
+            self.moved = True
             moved = ", ".join(f"{a} by {-s:.0f}" for a, s in zip(AXES, shift, strict=True) if s)
             warnings.warn(f"the tool draws in float32, so clouds are moved: {moved}", stacklevel=1)
             if boxes is not None:
