@@ -21,8 +21,11 @@ from mmsparse.models import Batch, Detections
 RECORDING = Path(__file__).resolve().parents[1] / "vectors/openpcdet_two_stage.npz"
 CONFIGS = {"Voxel R-CNN": "voxel_rcnn_kitti", "PV-RCNN": "pv_rcnn_kitti"}
 # The stock networks, on less of everything.
-SIZES = dict(point_range=[-9.6, -9.6, -3, 9.6, 9.6, 1], proposals=50, keypoints=256)
+SIZES = dict(point_range=[-9.6, -9.6, -3, 9.6, 9.6, 1], proposals=100, keypoints=256)
 SAMPLED = 12
+# Proposals that hold nothing score alike, and NMS takes equals in any order. As after training,
+# they lie below the threshold: at 0.473 in PV-RCNN, by the sign that `weights` gives its scores.
+THRESHOLDS = {"Voxel R-CNN": 0.1, "PV-RCNN": 0.48}
 LOSSES = {
     "class": "rpn_loss_cls",
     "box": "rpn_loss_loc",
@@ -58,10 +61,19 @@ def as_proposals(boxes, labels, device):
 
 
 def weights(shapes, statistics):
-    """As after training, the second stage moves a box by little."""
+    """As after training, each stage moves a box by little.
+
+    Wilder weights magnify rounding, until proposals differ by enough to move neighbours across the
+    edges of balls. OpenPCDet then disagrees with itself when its convolutions round another way.
+    """
     state = their_state(shapes, statistics)
-    last = ("roi_head.reg_pred_layer", "roi_head.reg_layers.7")
-    return {key: one * 0.1 if key.startswith(last) else one for key, one in state.items()}
+    gains = {
+        "dense_head.conv_box": 0.02,
+        "roi_head.reg_pred_layer": 0.1,
+        "roi_head.reg_layers.7": 0.1,
+        "roi_head.cls_layers.7": -1,
+    }
+    return {key: one * gains.get(key.rpartition(".")[0], 1) for key, one in state.items()}
 
 
 def our_model(name, state, folder):
@@ -69,7 +81,7 @@ def our_model(name, state, folder):
         "point_range": SIZES["point_range"],
         "model.roi_head.proposals": SIZES["proposals"],
         "model.roi_head.dropout": 0,
-        "model.roi_head.score_threshold": 0.1,
+        "model.roi_head.score_threshold": THRESHOLDS[name],
     }
     if name == "PV-RCNN":
         settings["model.roi_head.pooling.keypoints"] = SIZES["keypoints"]
@@ -99,21 +111,16 @@ def test_outputs_boxes_and_losses_are_theirs(name, tmp_path, device):
     batch = Batch.pack([dict(points=p, boxes=own, labels=kinds) for p, own, kinds in samples])
     stage = model._first_stage(model.prepare(batch))[1]
     for got, rois in zip(stage.proposals.boxes.cpu().numpy(), want["rois"], strict=True):
-        assert share_matched(got, rois, 0.005) >= 0.98
+        assert share_matched(got, rois, 1e-4) >= 0.98
+    found = model.predict(model.prepare(batch))
+    got = box_table((one["boxes"], one["scores"], one["labels"]) for one in found)
+    assert len(np.unique(want["boxes"][:, 8].round(6))) == len(want["boxes"])
+    assert len(got) >= 50 and share_matched(got, want["boxes"], 0.005) >= 0.98
 
-    # The last digit of a proposal can move a neighbour across the edge of a ball, and untrained
-    # weights make much of that. So the second stage goes on from their proposals.
+    # Raw outputs have a tighter bound, so they are compared on the very same proposals.
     stage = stage._replace(proposals=as_proposals(want["rois"], want["roi_labels"], device))
     outputs = model.roi_head(stage, stage.proposals.boxes)[0].cpu().numpy()
     assert (np.abs(outputs - want["outputs"]).max(2) < 1e-3).mean() >= 0.98
-    found = model.roi_head.detect(stage).trimmed()
-    got = box_table((one["boxes"], one["scores"], one["labels"]) for one in found)
-    scores, counts = np.unique(want["outputs"][..., 0].round(5), return_counts=True)
-    tied = 1 / (1 + np.exp(-scores[counts > 1]))  # as of proposals that hold nothing
-    got, theirs = (
-        rows[~np.isclose(rows[:, 8:9], tied, atol=1e-4).any(1)] for rows in (got, want["boxes"])
-    )
-    assert len(got) > 20 and share_matched(got, theirs, 0.005) >= 0.98
 
     model.roi_head.propose = lambda *_: as_proposals(*sampled, device)
     model.roi_head.sampler.sample = lambda *_: torch.arange(SAMPLED, device=device).expand(2, -1)
@@ -141,7 +148,7 @@ def record(name):
         config.DATA_CONFIG.DATA_PROCESSOR[1].SHUFFLE_ENABLED.train = False
         config.MODEL.ROI_HEAD.NMS_CONFIG.TEST.NMS_POST_MAXSIZE = SIZES["proposals"]
         config.MODEL.ROI_HEAD.TARGET_CONFIG.ROI_PER_IMAGE = SAMPLED
-        config.MODEL.POST_PROCESSING.SCORE_THRESH = 0.1
+        config.MODEL.POST_PROCESSING.SCORE_THRESH = THRESHOLDS[name]
         config.MODEL.get("PFE", {}).update(NUM_KEYPOINTS=SIZES["keypoints"])
 
     def statistics():
