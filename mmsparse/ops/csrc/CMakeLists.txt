@@ -8,7 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
-set(host_flags -O3 -fopenmp)
+set(host_flags -O3 -pthread -fopenmp-simd)
 if(MMSPARSE_SANITIZE)
   list(APPEND host_flags -O1 -g1 -fsanitize=${MMSPARSE_SANITIZE} -fno-sanitize-recover=all)
 endif()
@@ -83,7 +83,8 @@ endif()
 if(MMSPARSE_PYTHON_INCLUDES)
   add_library(_ext MODULE bind.cpp)
   target_include_directories(_ext PRIVATE ${MMSPARSE_PYTHON_INCLUDES})
-  target_link_libraries(_ext PRIVATE kernels)
+  target_compile_options(_ext PRIVATE -fopenmp)  # it shares torch's threads
+  target_link_libraries(_ext PRIVATE kernels -fopenmp)
   set_property(TARGET _ext PROPERTY PREFIX "")
 endif()
 
@@ -93,7 +94,7 @@ if(ONNXRUNTIME_INCLUDE AND ort_sources)
     ${ONNXRUNTIME_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(mmsparse_ort PRIVATE kernels)
   file(CONFIGURE OUTPUT exports.map CONTENT "{ global: RegisterCustomOps; local: *; };\n")
-  # ONNX Runtime unloads a library with its last session, while OpenMP's threads still run its code.
+  # ONNX Runtime would unload it with each last session, and with it the CUDA runtime inside.
   target_link_options(mmsparse_ort PRIVATE
     LINKER:-z,nodelete,--no-undefined,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
   if(MMSPARSE_DIGEST)  # where `ort_library` can read it without loading the library

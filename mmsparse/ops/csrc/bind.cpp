@@ -1,4 +1,5 @@
 // The Python module. No other file knows about Python, and none about torch.
+#include <omp.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -131,6 +132,12 @@ Host::Loan allocate_scratch(int64_t bytes, int device) {
           [](void* owner) { Py_DECREF(static_cast<PyObject*>(owner)); }};
 }
 
+// OpenMP may give fewer threads than asked. Those of a parallel_for then finish the others' runs.
+void run_on_openmp(int count, void (*task)(void* data, int i), void* data) {
+#pragma omp parallel num_threads(count)
+  task(data, omp_get_thread_num());
+}
+
 void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, py::object allocate,
             py::object current_stream, py::object threads) {
   torch = {tensor_type.release(), to_dlpack.release(), allocate.release(), current_stream.release(),
@@ -147,6 +154,7 @@ void attach(py::object tensor_type, py::object exchange, py::object to_dlpack, p
     return reinterpret_cast<void*>(torch.current_stream(device).cast<uintptr_t>());
   };
   host.threads = [] { return torch.threads().cast<int>(); };
+  host.pool = run_on_openmp;
   host.unlock = [] { return static_cast<void*>(PyEval_SaveThread()); };
   host.relock = [](void* state) { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); };
 }

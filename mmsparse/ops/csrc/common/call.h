@@ -20,7 +20,7 @@ struct Host {
   int (*threads)();
   void* (*unlock)();
   void (*relock)(void* state);
-  ThreadPool pool;          // optional
+  ThreadPool pool;
   bool keeps_freed_memory;  // whether its allocator does, so that malloc need not
 };
 extern Host host;

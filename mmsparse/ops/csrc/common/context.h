@@ -15,7 +15,7 @@ using ThreadPool = void (*)(int count, void (*task)(void* data, int i), void* da
 
 struct Context {
   int threads = 1;
-  ThreadPool pool = nullptr;  // without one, the threads are OpenMP's
+  ThreadPool pool = nullptr;
   Isa isa = Isa::Baseline;
 
   int device = -1;

@@ -1,8 +1,6 @@
 // Threads, memory access and type dispatch for CPU kernels.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 #include <cstring>
 #include <vector>
@@ -13,12 +11,6 @@
 namespace mmsparse {
 
 inline thread_local int own_run = 0;  // of the parallel_for that this thread last worked in
-
-inline void run_on_threads(const Context& context, void (*task)(void* data, int i), void* data) {
-  if (context.pool) return context.pool(context.threads, task, data);
-#pragma omp parallel num_threads(context.threads)
-  task(data, omp_get_thread_num());
-}
 
 // Calls body(begin, end) on consecutive pieces of `grain` items. The pieces do not depend on the
 // thread count, so neither do results. `body` must not throw.
@@ -47,8 +39,8 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, Body bod
       for (int64_t i; taken < length && (i = taken++) < length;) piece(first + i);
     }
   };
-  run_on_threads(
-      context, [](void* work_, int thread) { (*static_cast<decltype(work)*>(work_))(thread); },
+  context.pool(
+      threads, [](void* work_, int thread) { (*static_cast<decltype(work)*>(work_))(thread); },
       &work);
 }
 
