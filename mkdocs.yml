@@ -76,6 +76,7 @@ nav:
       - point_transformer_v3.md
       - extending.md
       - deployment.md
+      - ros2.md
   - Layers and ops:
       - layers.md
       - convolution.md
