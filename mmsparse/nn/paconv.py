@@ -117,7 +117,7 @@ class PAConv(nn.Module):
     def _mix(
         self, features: Tensor, of_point: Tensor, of_centre: Tensor, scores: Tensor, rows: Tensor
     ) -> Tensor:  # -> (1, out_channels, P, K)
-        shape = 1, len(features), *self.bank.shape[:2]
+        shape = 1, features.shape[0], *self.bank.shape[:2]
         point, centre = (F.linear(features, weight).view(shape) for weight in (of_point, of_centre))
         return ops.assign_score_withk(scores[None].to(point.dtype), point, centre, rows[None])
 

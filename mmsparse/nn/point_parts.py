@@ -13,7 +13,7 @@ from .fusion import normalize
 def check_features(features: Tensor, points: PointSet, channels: int) -> None:
     if not isinstance(points, PointSet):
         raise TypeError(f"points must be a PointSet, got {type(points).__name__}")
-    if check_rows("features", features, len(points)).shape[1] != channels:
+    if check_rows("features", features, points.xyz.shape[0]).shape[1] != channels:
         raise ValueError(f"the layer takes {channels} channels, got {features.shape[1]}")
 
 

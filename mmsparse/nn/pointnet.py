@@ -90,7 +90,7 @@ class FeaturePropagation(nn.Module):
         Returns:
             (N, channels[-1]).
         """
-        skip = features.new_empty(len(points), 0) if skip is None else skip
+        skip = features.new_empty(points.xyz.shape[0], 0) if skip is None else skip
         check_features(skip, points, self.skip_channels)
         check_features(features, points.sample(self.stride), self.in_channels)
         spread = ops.weighted_gather(features, *points.interpolation(self.stride))

@@ -142,7 +142,7 @@ class SerializedAttention(nn.Module):
             raise ValueError(
                 f"patch_size is {patches.patch_size} in the patches, in the layer {self.patch_size}"
             )
-        if check_rows("features", features, len(patches.rows)).shape[1] != self.channels:
+        if check_rows("features", features, patches.rows.shape[0]).shape[1] != self.channels:
             raise ValueError(f"the layer takes {self.channels} channels, got {features.shape[1]}")
         qkv = apply_linear(self.qkv, features, patches.count)
         qkv = qkv.unflatten(1, (3, self.num_heads, -1))
@@ -152,7 +152,7 @@ class SerializedAttention(nn.Module):
         elif patches.coords is None:
             raise ValueError("position_bias needs patches that were given coords")
         else:
-            coords = integers("coords", patches.coords, (len(features), 3))
+            coords = integers("coords", patches.coords, (features.shape[0], 3))
             bias = partial(_position_bias, self.bias_table, coords)
             out = gathered_patch_attention(qkv, *layout, bias)
         return apply_linear(self.proj, out.flatten(1), patches.count)

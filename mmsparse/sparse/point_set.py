@@ -1,6 +1,7 @@
 """Packed point clouds, with the samples and neighbourhoods that start from them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 def check_cloud_sizes(sizes: Sequence[int] | None, rows: int) -> list[int]:
     """The rows in each cloud. None stands for a single cloud."""
+    if isinstance(rows, torch.SymInt):  # torch.export does not know the values
+        return [rows] if sizes is None else list(sizes)
     counts = [rows] if sizes is None else [check_count("each of sizes", size) for size in sizes]
     if sum(counts) != rows:
         raise ValueError(f"sizes add up to {sum(counts)}, but there are {rows} points")
@@ -37,6 +40,9 @@ def check_cloud_sizes(sizes: Sequence[int] | None, rows: int) -> list[int]:
 def _ends(sizes: list[int] | Tensor, rows: int, device: torch.device) -> Tensor:
     if isinstance(sizes, Tensor):  # the spare rows are one more cloud
         return F.pad(sizes.cumsum(0, dtype=torch.int32), (0, 1), value=rows)
+    if isinstance(rows, torch.SymInt):
+        ends = [torch.full((), end, dtype=torch.int32, device=device) for end in accumulate(sizes)]
+        return torch.stack(ends)
     return upload(np.cumsum(sizes, dtype=np.int32), device)
 
 
@@ -79,11 +85,11 @@ class PointSet:
         self.sizes: list[int] | Tensor
         if isinstance(sizes, Tensor):
             self.sizes = integers("sizes", sizes, ("B",))
-            used = _numbers(len(xyz), xyz.device) < sizes.sum()
+            used = _numbers(xyz.shape[0], xyz.device) < sizes.sum()
             self.xyz = self.xyz.where(used[:, None], torch.nan)
         else:
-            self.sizes = check_cloud_sizes(sizes, len(xyz))
-        self.offset = _ends(self.sizes, len(xyz), xyz.device)
+            self.sizes = check_cloud_sizes(sizes, xyz.shape[0])
+        self.offset = _ends(self.sizes, xyz.shape[0], xyz.device)
         self._in_sampled_order = False
         self._picks: dict[int, tuple[Tensor, Tensor]] = {}  # the rows, and where each cloud's end
         self._samples: dict[int, PointSet] = {}
@@ -98,7 +104,7 @@ class PointSet:
 
     def clouds(self) -> Tensor:
         """Returns (N,) int32: each row's cloud, or B for a spare row."""
-        return _clouds_of(_numbers(len(self), self.xyz.device), self.offset)
+        return _clouds_of(_numbers(self.xyz.shape[0], self.xyz.device), self.offset)
 
     def _kept(self, stride: int) -> tuple[list[int] | Tensor, int]:
         """The sizes of a sample's clouds, and the rows that it needs."""
@@ -123,7 +129,7 @@ class PointSet:
                 rows = _first_of_each(self.offset, ends, total)
             elif finer < stride:
                 picks, their_ends = self._picks[finer]
-                places = _first_of_each(their_ends, ends, total).clamp_max_(len(picks) - 1)
+                places = _first_of_each(their_ends, ends, total).clamp_max_(picks.shape[0] - 1)
                 rows = picks.index_select(0, places)
             else:
                 rows = ops.packed_furthest_point_sample(self.xyz, self.offset, ends, total)
@@ -170,7 +176,7 @@ class PointSet:
         counts = self.offset - starts, centres.offset - _starts(centres.offset)
         local = ops.ball_query(0, radius, count, self.xyz, centres.xyz, *counts)
         rows = local + starts.index_select(0, centres.clouds())[:, None]
-        return rows.clamp_max_(len(self) - 1)  # the centres may have spare rows where this has none
+        return rows.clamp_max_(self.xyz.shape[0] - 1)  # only the centres may have spare rows
 
     def interpolation(self, stride: int) -> tuple[Tensor, Tensor]:
         """Returns each point's nearest rows in the sample of `stride`, and their weights.

@@ -58,12 +58,12 @@ def curve_orders(
         groups.append(torch.add(cloud, run[:, None], alpha=batch_size + 1).flatten())
     order = _sort(torch.cat(groups), torch.cat(codes), runs * (batch_size + 1)).int()
 
-    found, done = [], 0
-    for cloud, names, own in zip(clouds, curves, order.split(list(map(len, codes))), strict=True):
-        rows = (own - done) % max(len(cloud), 1)
+    found, done, lengths = [], 0, [own.shape[0] for own in codes]
+    for cloud, names, own in zip(clouds, curves, order.split(lengths), strict=True):
+        rows = (own - done) % torch.sym_max(cloud.shape[0], 1)
         starts = torch.searchsorted(cloud, bounds, out_int32=True)
-        found.append(CurveOrders(rows.view(len(names), len(cloud)), starts))
-        done += len(own)
+        found.append(CurveOrders(rows.view(len(names), cloud.shape[0]), starts))
+        done += own.shape[0]
     return found
 
 

@@ -19,7 +19,7 @@ OFFSETS = [f"offset in {axis}" for axis in "xyz"]  # columns that come before a 
 def _cloud_sizes(sites: CoordSet) -> list[int] | Tensor:
     """The rows of each sample, by which `sites` are sorted. In a graph they stay on the device."""
     if sites.count is None and sites.batch_size == 1:
-        return [len(sites)]
+        return [sites.coords.shape[0]]
     samples = torch.arange(sites.batch_size + 1, dtype=torch.int32, device=sites.coords.device)
     own = sites.coords[:, 0].where(sites.in_use(), sites.batch_size)
     sizes = torch.searchsorted(own, samples).diff()

@@ -63,10 +63,11 @@ class _Block(nn.Module):
     def _convolve(self, x: Tensor, sites: CoordSet) -> Tensor:
         """The convolution and the linear layer after it, as one convolution where that pays."""
         conv, linear = self.conv, self.position[0]
+        rows = x.shape[0]  # no int under torch.export
         plain = type(linear) is nn.Linear and unwatched(linear) and unwatched(conv)
         if plain and not (self.training or torch.is_grad_enabled() or tracing()):
             weight, bias = self._kept_fold(autocast_dtype(x) or x.dtype)
-        elif plain and len(x) > conv.spec.volume * conv.in_channels:
+        elif plain and isinstance(rows, int) and rows > conv.spec.volume * conv.in_channels:
             weight, bias = _fold(conv, linear)
         else:
             return apply_linear(linear, conv(SparseTensor(x, sites)).features, sites.count)
@@ -211,8 +212,9 @@ class PointTransformerV3(nn.Module):
     def prepare(self, voxels: SparseTensor) -> list[CoordSet]:
         """Returns the sites of each level of `voxels`, finest first, with their kernel maps."""
         shape, given = voxels.spatial_shape, voxels.sites
-        # Extents that only the device knows are for the caller to check.
-        if given.extents is None and (shape is None or max(shape) > self.max_extent):
+        # Extents that only the device or an exported graph knows are for the caller to check.
+        known = given.extents is None and not (shape and isinstance(shape[0], torch.SymInt))
+        if known and (shape is None or max(shape) > self.max_extent):
             raise ValueError(
                 f"the backbone takes grids up to {self.max_extent} voxels across, not {shape}; "
                 "use larger voxels, or blocks"

@@ -28,16 +28,20 @@ def gathered_patch_attention(
     in_use = places < starts[-1]
     # The spare rows become one more cloud, of zeros.
     qkv, order = qkv.where(in_use[:, None, None, None], 0), order.where(in_use, places)
-    bounds, width = F.pad(starts.long(), (0, 1), value=count), max(1, min(patch_size, count))
+    bounds = places.new_full((len(starts) + 1,), count)
+    bounds[:-1] = starts
+    # torch.export does not know the count, so its patches are as wide as any cloud needs.
+    widest = patch_size if isinstance(count, torch.SymInt) else min(patch_size, count)
+    width = max(widest, 1)
 
     # These numbers leave each cloud enough patches, and their total does not depend on the sizes.
     first_patches = bounds[:-1] // width + torch.arange(len(starts), device=qkv.device)
-    patches = torch.arange(count // width + len(starts) if count else 0, device=qkv.device)
+    patches = torch.arange(count // width + len(starts) if widest else 0, device=qkv.device)
     clouds = torch.searchsorted(first_patches, patches, right=True) - 1
     begin, end = bounds[clouds], bounds[clouds + 1]
     own = begin + (patches - first_patches[clouds]) * width
     first_keys = own.minimum(end - width).maximum(begin)
-    keys = first_keys[:, None] + places[:width]
+    keys = first_keys[:, None] + torch.arange(width, device=qkv.device)
     last_keys = (end - 1).maximum(begin).clamp(max=count - 1)[:, None]
     rows = order[keys.minimum(last_keys)]
 
@@ -45,7 +49,7 @@ def gathered_patch_attention(
     mask = ((keys <= last_keys) | (keys == first_keys[:, None]))[:, None, None]
     if bias is not None:
         mask = bias(rows).to(q.dtype).where(mask, -math.inf)
-    with sdpa_kernel(_BACKENDS if count else [SDPBackend.MATH]):
+    with sdpa_kernel(_BACKENDS if widest else [SDPBackend.MATH]):
         out = F.scaled_dot_product_attention(q, k, v, mask)
 
     cloud = torch.searchsorted(bounds, places, right=True) - 1
