@@ -6,6 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from exported_operators import assert_operators_pinned
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from toy_checkpoints import cloud, save_lively
@@ -187,6 +188,7 @@ def test_padded_clouds_give_what_each_gives_alone(checkpoints, device, config):
 def test_an_exported_program_equals_predict(checkpoints, config):
     model = load_model(checkpoints[config], device="cpu").module
     run = torch.export.load(io.BytesIO(pt2_file.serialise(model, {}))).module()
+    assert_operators_pinned(run)
     found = run(torch.from_numpy(cloud(2000)))
     assert_same_boxes(found, alone(model, cloud(2000)), share=0.9)
     assert not len(run(torch.empty(0, 4))["labels"])

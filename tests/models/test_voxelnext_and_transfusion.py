@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from exported_operators import assert_operators_pinned
 from sparse_cases import random_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_settings import sync_debug_mode
@@ -180,6 +181,7 @@ def test_an_exported_program_equals_predict(config, tmp_path):
     path, file = save_lively(config(EVERY_BOX), tmp_path / "model.pth"), tmp_path / "model.pt2"
     assert main(["export", str(path), str(file), "--device", "cpu"]) == 0
     run, points = torch.export.load(file).module(), cloud(1500)
+    assert_operators_pinned(run)
     got = {key: values.numpy() for key, values in run(torch.from_numpy(points)).items()}
     want = load_model(path, device="cpu").predict(points)
     assert share_matched(rows_of(got), rows_of(want), 0.005) >= 0.98
