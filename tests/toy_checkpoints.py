@@ -19,11 +19,11 @@ def cloud(count, width=4):
     return np.c_[xyz, rng.random((count, width - 3))].astype(np.float32)
 
 
-def save_lively(config, path):
+def save_lively(config, path, points=None):
     """An untrained model whose outputs vary enough to give boxes and several labels."""
     torch.manual_seed(0)
     model = build_section("model", config.model).eval()
-    batch = Batch.pack([{"points": cloud(3000, model.in_channels)}])
+    batch = Batch.pack([{"points": cloud(3000, model.in_channels) if points is None else points}])
     inputs = model.prepare(batch)
     for module in model.modules():
         if hasattr(module, "momentum"):

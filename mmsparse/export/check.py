@@ -17,6 +17,7 @@ from mmsparse.sparse import SparseTensor
 
 TRACED_POINTS, CHECKED_POINTS = 100, (0, 1, 777, 5000)
 _NOISE, _DRAWS = 1e-3, 8  # the noise is well above rounding
+FLOAT16_NOISE = 0.05
 _TOLERANCE, _STRAY_SHARE = 0.01, 0.05
 
 Run = Callable[[Tensor], Mapping[str, Tensor]]  # a detector's must use a score threshold of 0
@@ -36,7 +37,7 @@ def made_up_cloud(model: Any, count: int) -> Tensor:
 
 @torch.no_grad()
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # which rounds more than the noise
-def check(model: Any, run: Run, divisors: Divisors = ()) -> None:
+def check(model: Any, run: Run, divisors: Divisors = (), noise: float = _NOISE) -> None:
     for count in CHECKED_POINTS:
         given, points = _unscaled_and_scaled(made_up_cloud(model, count), divisors)
         batch = Batch.pack([{"points": points.cpu().numpy()}])
@@ -53,9 +54,9 @@ def check(model: Any, run: Run, divisors: Divisors = ()) -> None:
         if not count:
             fault = "it gives results" if len(got["labels"]) else None
         elif isinstance(model, VoxelDetector):
-            fault = _box_fault(got, _decoder(model, inputs.voxels, points, finish), outputs)
+            fault = _box_fault(got, _decoder(model, inputs.voxels, points, finish), outputs, noise)
         else:
-            fault = _label_fault(got["labels"], outputs.cpu().numpy())
+            fault = _label_fault(got["labels"], outputs.cpu().numpy(), noise)
         if fault:
             raise ValueError(
                 f"the exported model differs from the checkpoint, so nothing was written: for "
@@ -72,11 +73,11 @@ def _unscaled_and_scaled(points: Tensor, divisors: Divisors) -> tuple[Tensor, Te
     return given, taken
 
 
-def _label_fault(labels: np.ndarray, logits: np.ndarray) -> str | None:
+def _label_fault(labels: np.ndarray, logits: np.ndarray, noise: float) -> str | None:
     if labels.shape != logits.shape[:1] or labels.min() < 0:
         return "it does not label every point"
     shortfall = logits.max(1) - logits[np.arange(len(labels)), labels]
-    wrong = np.count_nonzero(shortfall > _NOISE * np.abs(logits).max())
+    wrong = np.count_nonzero(shortfall > noise * np.abs(logits).max())
     return f"{wrong} labels differ" if wrong else None
 
 
@@ -107,7 +108,9 @@ def _decoder(
     return decode
 
 
-def _box_fault(got: Output, decode: Callable[[Tensor], Output], outputs: Tensor) -> str | None:
+def _box_fault(
+    got: Output, decode: Callable[[Tensor], Output], outputs: Tensor, noise: float
+) -> str | None:
     """Rounding decides between boxes with like scores, so only those that survive noise count."""
     generator = torch.Generator(outputs.device).manual_seed(0)
     want = decode(outputs)
@@ -115,8 +118,8 @@ def _box_fault(got: Output, decode: Callable[[Tensor], Output], outputs: Tensor)
     best, wanted = (one["scores"].max(initial=0) for one in (got, want))
     bests = [wanted]  # other proposals can change a second stage's best score
     for _ in range(_DRAWS):
-        noise = torch.empty_like(outputs).uniform_(-_NOISE, _NOISE, generator=generator)
-        shaken = decode(outputs + noise)
+        errors = torch.empty_like(outputs).uniform_(-noise, noise, generator=generator)
+        shaken = decode(outputs + errors)
         firm &= _found_in(want, shaken)
         most = max(most, len(shaken["labels"]))
         bests.append(shaken["scores"].max(initial=0))

@@ -13,23 +13,37 @@ from torch import Tensor
 
 from mmsparse.export.check import TRACED_POINTS, Run, made_up_cloud
 from mmsparse.export.description import KEY
-from mmsparse.export.programs import Boxes, PillarCandidates, trimmed
+from mmsparse.export.library import ort_library
+from mmsparse.export.programs import (
+    Boxes,
+    GroupedCandidates,
+    PillarCandidates,
+    Program,
+    Segmentation,
+    trimmed,
+)
 from mmsparse.export.scaling import Divisors
 from mmsparse.models import Candidates, Suppression, VoxelDetector, suppress
 
 OPSET = 18
 
 
+def is_standard(model: Any) -> bool:
+    """Whether its file does without our domain."""
+    if not isinstance(model, VoxelDetector):
+        return False
+    return model.middle_encoder.takes == "pillars" and model.bbox_head.takes == "map"
+
+
 def check_supported(model: Any) -> None:
-    if not isinstance(model, VoxelDetector) or model.middle_encoder.takes != "pillars":
+    if getattr(model, "roi_head", None) is not None:
         raise ValueError(
-            "this model cannot be exported to ONNX, which has no sparse convolution: only pillar "
-            "detectors, such as PointPillars, can. Write a .pt2 file instead"
+            "a second stage (model.roi_head) cannot be exported to ONNX. Write a .pt2 file instead"
         )
-    if model.roi_head is not None:
+    if not isinstance(model, VoxelDetector) and hasattr(model.backbone, "prepare"):
         raise ValueError(
-            "a second stage (model.roi_head) cannot be exported to ONNX, which has no rotated NMS "
-            "for its proposals. Write a .pt2 file instead"
+            f"a segmentor with a {type(model.backbone).__name__} cannot be exported to ONNX: only "
+            "sparse convolutional backbones, such as MinkUNet, can. Write a .pt2 file instead"
         )
     for name in ("onnx", "onnxscript", "onnxruntime"):
         try:
@@ -38,6 +52,16 @@ def check_supported(model: Any) -> None:
             raise ImportError(
                 f"writing ONNX needs {name} ({error}): pip install 'mmsparse[onnx]'"
             ) from error
+    if not is_standard(model):
+        ort_library()  # the file is checked with it
+
+
+def left_to_the_caller(model: Any) -> dict[str, Any]:
+    """The keys of the description that only a standard file has."""
+    if not is_standard(model):
+        return {}
+    head = model.bbox_head
+    return {"score_threshold": head.score_threshold, "nms": head.suppression()._asdict()}
 
 
 def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
@@ -49,60 +73,120 @@ def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of torchvision's absence and of torch's own deprecations."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """The exporter warns of torchvision's absence, and of its own doings and deprecations."""
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnx_ir"))}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             yield
     finally:
-        logger.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
-def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> bytes:
-    import onnx
-
-    head = model.bbox_head
-    traced = PillarCandidates(model, divisors).traced(made_up_cloud(model, TRACED_POINTS))
-    names = list(Candidates._fields[: len(traced.graph_signature.user_outputs)])
+def _converted(program: Program, translations: Mapping[Any, Any]) -> tuple[Any, list[str]]:
+    """The ONNX model of `program`, and the names that its outputs are to get."""
+    traced = program.traced(made_up_cloud(program.model, TRACED_POINTS))
+    called = {node.target for node in traced.graph.nodes} - set(translations)
+    if lacking := sorted(op.name() for op in called if getattr(op, "namespace", "") == "mmsparse"):
+        raise ValueError(
+            f"this model cannot be exported to ONNX, which lacks {', '.join(lacking)}. Write a "
+            ".pt2 file instead"
+        )
+    names = list(traced.call_spec.out_spec.context)
     with _quiet():
         converted: Any = torch.onnx.export(
             traced,
             dynamo=True,
-            output_names=names,
             opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+            custom_translation_table={torch.ops.aten.sort.stable: _stable_sort, **translations},
             verbose=False,
         )
     converted.rename_axes({converted.model.graph.inputs[0].shape[0].value: "P"})
-    proto = converted.model_proto
-    if others := {node.op_type for node in proto.graph.node if node.domain}:
-        raise ValueError(f"this model cannot be exported to ONNX, which lacks {sorted(others)}")
-    for node in proto.graph.node:
-        node.ClearField("metadata_props")  # where in torch each came from
-    rest = {"score_threshold": head.score_threshold, "nms": head.suppression()._asdict()}
-    proto.metadata_props.add(key=KEY, value=json.dumps({**about, **rest}))
+    return converted.model, names
+
+
+def _bytes_of(converted: Any) -> bytes:
+    import onnx
+    from onnxscript import ir
+
+    for node in converted.graph.all_nodes():
+        node.metadata_props.clear()  # where in torch each came from
+    proto = ir.to_proto(converted)
     onnx.checker.check_model(proto)
     return proto.SerializeToString()
 
 
+def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> bytes:
+    from mmsparse.export import onnx_ops, onnx_passes
+
+    head: Any = getattr(model, "bbox_head", None)
+    if is_standard(model):
+        converted, names = _converted(PillarCandidates(model, divisors), {})
+    else:
+        program = (Segmentation if head is None else GroupedCandidates)(model, divisors)
+        converted, names = _converted(program, onnx_ops.translations())
+        onnx_passes.order_rows(converted.graph)
+        if head is not None:
+            onnx_passes.add_suppression(converted.graph, head.suppression(), head.score_threshold)
+    onnx_passes.name_outputs(converted.graph, names)
+    converted.metadata_props[KEY] = json.dumps(about)
+    return _bytes_of(converted)
+
+
+def in_float16(contents: bytes) -> bytes:
+    import onnx
+    from onnxscript import ir
+
+    from mmsparse.export.onnx_passes import to_float16
+
+    converted = ir.from_proto(onnx.load_from_string(contents))
+    to_float16(converted.graph)
+    return _bytes_of(converted)
+
+
 def runner(contents: bytes) -> Run:
+    import onnx
     import onnxruntime
 
+    proto = onnx.load_from_string(contents)
+    for attribute in proto.graph.node[-1].attribute:
+        if attribute.name == "score_threshold":
+            attribute.f = 0
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(contents, options, ["CPUExecutionProvider"])
-    rule = Suppression(**json.loads(session.get_modelmeta().custom_metadata_map[KEY])["nms"])
-    groups = torch.tensor(rule.groups)
+    options.log_severity_level = 4  # a failure is raised, and need not be printed too
+    if any(opset.domain for opset in proto.opset_import):
+        options.register_custom_ops_library(ort_library())
+    with _as_runtime_error():
+        providers = ["CPUExecutionProvider"]
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
+    about = json.loads(session.get_modelmeta().custom_metadata_map[KEY])
 
     def run(points: Tensor) -> Boxes:
-        arrays = session.run(None, {"points": points.numpy()})
-        # Every group gets all candidates, and the others' with a score of 0.
-        each = torch.arange(max(rule.groups) + 1)[:, None]
-        found = Candidates(*(torch.from_numpy(a).expand(1, len(each), *a.shape) for a in arrays))
-        found = found._replace(scores=found.scores * (groups[found.labels] == each))
-        return trimmed(suppress(found, rule, 0))
+        with _as_runtime_error():
+            arrays = session.run(None, {"points": points.numpy()})
+        outputs = zip(proto.graph.output, arrays, strict=True)
+        found = {output.name: torch.from_numpy(array) for output, array in outputs}
+        return _suppressed(found, Suppression(**about["nms"])) if "nms" in about else found
 
     return run
+
+
+@contextlib.contextmanager
+def _as_runtime_error() -> Iterator[None]:
+    """ONNX Runtime's errors have no base class of their own."""
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(str(error)) from None
+
+
+def _suppressed(candidates: Boxes, rule: Suppression) -> Boxes:
+    # Every group gets all candidates, and the others' with a score of 0.
+    groups, each = torch.tensor(rule.groups), torch.arange(max(rule.groups) + 1)[:, None]
+    found = Candidates(*(field.expand(1, len(each), *field.shape) for field in candidates.values()))
+    found = found._replace(scores=found.scores * (groups[found.labels] == each))
+    return trimmed(suppress(found, rule, 0))

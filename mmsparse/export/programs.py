@@ -120,6 +120,15 @@ class Detection(Program):
         return trimmed(suppress(found, last_head(model).suppression(), self.score_threshold))
 
 
+class GroupedCandidates(Program):
+    """Gives a detector's boxes before suppression, as `Candidates` without the axis of samples."""
+
+    def forward(self, points: Tensor) -> Boxes:
+        model, (points, counted) = self.model, self.scaling(points)
+        found = _candidates(model, model.voxelize_points(points), points, counted)
+        return {name: field[0] for name, field in found._asdict().items() if field is not None}
+
+
 class PillarCandidates(Program):
     """Gives a pillar detector's boxes before suppression, with none of our operators."""
 

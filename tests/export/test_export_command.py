@@ -185,7 +185,7 @@ def test_the_manuals_examples_in_a_process_without_mmengine(exported, folder):
     pytest.importorskip("onnxscript")
     files = [exported(file) for file in ("second.pt2", "pointpillars.onnx", "minkunet.pt2")]
     cloud(2345).tofile(folder / "scan.bin")
-    done = run_python("-c", FRESH_PROCESS, *doc_examples(MANUAL)[:2], cwd=folder)
+    done = run_python("-c", FRESH_PROCESS, *doc_examples(MANUAL)[1:3], cwd=folder)
     assert any(name in done.stdout for name in CLASSES)
     for file, found in zip(files, torch.load(folder / "results.pt"), strict=True):
         want = load_model(file.with_suffix(".pth"), device="cpu").predict(folder / "scan.bin")
@@ -196,7 +196,7 @@ def test_the_manuals_examples_in_a_process_without_mmengine(exported, folder):
 
 def test_the_manuals_own_network():
     names = {}
-    exec(doc_examples(MANUAL)[2], names)
+    exec(doc_examples(MANUAL)[3], names)
     arguments = names["sites"](321)
     torch.testing.assert_close(names["exported"].module()(*arguments), names["net"](*arguments))
 
@@ -250,7 +250,7 @@ def test_refusals(folder, tmp_path, capsys, monkeypatch):
     refused("add --force", second, "kept.pt2")
     refused("must end in .pt2 or .onnx", second, "a.pt")
     refused("no such", folder / "absent.pth", "a.pt2")
-    refused("no sparse convolution", second, "a.onnx")
+    refused("--dtype is for .onnx", second, "a.pt2", "--dtype", "float16")
     refused("--device is for .pt2", folder / "pointpillars.pth", "a.onnx", "--device", "cuda")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     refused("pip install 'mmsparse[onnx]'", folder / "pointpillars.pth", "a.ONNX")

@@ -18,6 +18,7 @@ from mmsparse.models.segmentors.point_branch import PointBranch
 from mmsparse.models.voting import build_test_augmentation
 from mmsparse.nn import prefetch_maps
 from mmsparse.ops.points.voxel_grid import MAX_EXTENT
+from mmsparse.ops.runtime.tracing import tracing
 from mmsparse.registry import MODELS
 from mmsparse.sparse import CoordSet, SparseTensor
 from mmsparse.structures import Batch, Field
@@ -358,7 +359,8 @@ def _bare(sites: CoordSet) -> SparseTensor:
 def best_classes(logits: Tensor) -> Tensor:
     """(V,) the best class of `logits` (V, classes), or -2 where they have overflowed."""
     best, labels = logits.detach().max(1)
-    labels = labels.short() if logits.shape[1] < 2**15 else labels  # less to copy to the host
+    if logits.shape[1] < 2**15 and not tracing():  # ONNX Runtime does little in int16
+        labels = labels.short()  # less to copy to the host
     return labels.masked_fill_((best - best).isnan(), _OVERFLOWED)
 
 
