@@ -16,6 +16,7 @@ from mmsparse.ops.ext_loader import ext
 from . import (
     attention,
     bandwidth,
+    deployment,
     detectors,
     faces,
     grouping,
@@ -37,7 +38,8 @@ from .scans import Scans
 from .setting import Setting
 
 GPU_SUITES: dict[str, Any] = {
-    **detectors.GPU_SUITES,  # these two come before any profiling
+    **detectors.GPU_SUITES,  # these three come before any profiling
+    **deployment.GPU_SUITES,
     **predict.GPU_SUITES,
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,
@@ -65,6 +67,7 @@ SUITES: dict[str, Any] = GPU_SUITES | {
     "cpu-layers": layers.cpu_layers,
     "first-call": layers.first_call,
     **predict.CPU_SUITES,
+    **deployment.CPU_SUITES,
     **attention.CPU_SUITES,
     **grouping.CPU_SUITES,
     **search.CPU_SUITES,

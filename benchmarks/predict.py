@@ -59,7 +59,8 @@ def save_seeded(config: Path, scan: np.ndarray, path: Path) -> list[np.ndarray]:
     # Untrained, a detector would leave NMS nothing to do.
     run = load_config(config, {"model.bbox_head.score_threshold": 0.0} if detects else {})
     torch.manual_seed(0)
-    model: Any = build_section("model", run.model).cuda().eval()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model: Any = build_section("model", run.model).to(device).eval()
     clouds = varied(scan, model.in_channels)
     voxels = model.prepare(Batch.pack([{"points": clouds[0]}])).voxels
     for module in model.modules():

@@ -138,12 +138,14 @@ def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> 
 
 def in_float16(contents: bytes) -> bytes:
     import onnx
-    from onnxscript import ir
+    from onnxscript import ir, optimizer
 
-    from mmsparse.export.onnx_passes import to_float16
+    from mmsparse.export.onnx_float16 import join_branches, to_float16
 
     converted = ir.from_proto(onnx.load_from_string(contents))
+    join_branches(converted.graph)
     to_float16(converted.graph)
+    optimizer.remove_unused_nodes(converted)
     return _bytes_of(converted)
 
 

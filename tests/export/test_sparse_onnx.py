@@ -187,6 +187,8 @@ def test_float16(exported, predictor, name):
     types = {weight.name: weight.data_type for weight in graph.initializer}
     convs = [node for node in graph.node if "Conv" in node.op_type]
     assert {types[node.input[1]] for node in convs} == {onnx.TensorProto.FLOAT16}
+    if name == "centerpoint":  # the head's twelve branches are one
+        assert sum(node.op_type == "Conv" for node in convs) == 5
     assert_nearly(runner(contents)(cloud(4001)), predictor(name).predict(cloud(4001)))
 
 

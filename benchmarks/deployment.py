@@ -1,0 +1,153 @@
+"""ONNX files in ONNX Runtime beside `predict`: latency, size on disk, and lasting memory."""
+
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmsparse.export import ort_library
+from mmsparse.export.write import write
+from mmsparse.inference import Predictor, load_model
+
+from .jobs import CONFIGS
+from .models import NETWORKS, SpconvLayers
+from .networks import NetworkStep
+from .predict import CLOUDS, save_seeded
+from .setting import Setting
+from .timing import Row, wall_ms
+
+MODELS = {  # the config, and the scan
+    "SECOND": ("second/second_kitti.py", "front"),
+    "CenterPoint": ("centerpoint/centerpoint_nuscenes.py", "full"),
+    "VoxelNeXt": ("voxelnext/voxelnext_nuscenes.py", "full"),
+    "TransFusion-L": ("transfusion/transfusion_nuscenes.py", "full"),
+    "MinkUNet34": ("minkunet/minkunet34_semantickitti.py", "full"),
+    "PointPillars": ("pointpillars/pointpillars_kitti.py", "front"),
+}
+CUDA = ("CUDAExecutionProvider", {"prefer_nhwc": 1})
+CALLS, SETTLED = 10_000, 1000
+
+
+def _exported(
+    config: Path, scan: np.ndarray, folder: str, device: str
+) -> tuple[Predictor, Path, list[np.ndarray]]:
+    """A seeded model on `device`, its file for that device, and clouds for both."""
+    checkpoint, file = Path(folder, "model.pth"), Path(folder, "model.onnx")
+    clouds = save_seeded(config, scan, checkpoint)
+    write(load_model(checkpoint, device="cpu"), file, float16=device == "cuda")
+    return load_model(checkpoint, device=device), file, clouds
+
+
+def _runner(file: Path, device: str, threads: int) -> Callable[[np.ndarray], Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.register_custom_ops_library(ort_library())
+    provider = CUDA if device == "cuda" else ("CPUExecutionProvider", {})
+    session = onnxruntime.InferenceSession(file, options, [provider])
+    if session.get_providers()[0] != provider[0]:
+        raise RuntimeError("ONNX Runtime has no CUDA provider: pip install onnxruntime-gpu")
+    return lambda points: session.run(None, {"points": points})
+
+
+def _megabytes(*files: Any) -> float:
+    return sum(Path(file).stat().st_size for file in files) / 1e6
+
+
+def _spconv_backbone_ms(setting: Setting, name: str) -> float:
+    """Less than the whole model would take on spconv."""
+    network = NETWORKS[name]
+    batches = [setting.scans.batch(network.grid, 1, seed, "cuda") for seed in range(4)]
+    step = NetworkStep(network, SpconvLayers(setting.peer), batches, training=False)
+    return wall_ms({"": step}, "cuda", setting.repeats)[""]
+
+
+def _gpu_case(setting: Setting, name: str, folder: str) -> Row:
+    config, view = MODELS[name]
+    model, file, clouds = _exported(CONFIGS / config, setting.scans.points[view], folder, "cuda")
+    run = _runner(file, "cuda", 1)
+    for cloud in clouds:
+        model.predict(cloud), run(cloud)
+    steps = {
+        "ONNX ms": lambda i: run(clouds[i % CLOUDS]),
+        "predict ms": lambda i: model.predict(clouds[i % CLOUDS]),
+    }
+    row = {"case": name, "file MB": _megabytes(file)} | wall_ms(steps, "cuda", setting.repeats)
+    if setting.peer is not None and name in NETWORKS:
+        row["spconv's backbone alone, ms"] = _spconv_backbone_ms(setting, name)
+    return row
+
+
+def gpu_latency(setting: Setting) -> Iterator[Row]:
+    """In float16, from a NumPy array on the host to the result there."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield from (_gpu_case(setting, name, folder) for name in MODELS)
+
+
+def _cpu_times(who: str, run: Callable[[np.ndarray], Any], clouds: list[np.ndarray]) -> Row:
+    """Not in turns with the other, whose idle threads would spin meanwhile."""
+    times = []
+    for cloud in clouds:
+        starts = time.perf_counter(), time.process_time()
+        run(cloud)
+        times.append((time.perf_counter() - starts[0], time.process_time() - starts[1]))
+    wall, used = (1e3 * statistics.median(column) for column in zip(*times[1:], strict=True))
+    return {f"{who} ms": wall, f"{who} CPU ms": used}
+
+
+def cpu_latency(setting: Setting) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, setting.threads(setting.cores):
+        for name, (config, view) in MODELS.items():
+            scan = setting.scans.points[view]
+            model, file, clouds = _exported(CONFIGS / config, scan, folder, "cpu")
+            clouds = clouds[: 1 + min(setting.repeats, 5)]
+            row = {"case": name, "points": len(clouds[0]), "file MB": _megabytes(file)}
+            row |= _cpu_times("ONNX", _runner(file, "cpu", setting.cores), clouds)
+            yield row | _cpu_times("predict", model.predict, clouds)
+
+
+def sizes(_: Setting) -> Iterator[Row]:
+    """What must be shipped beside a file, as it is installed here."""
+    import onnxruntime
+
+    libraries = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime*.so*")
+    yield {"case": f"ONNX Runtime {onnxruntime.__version__}", "MB": _megabytes(*libraries)}
+    yield {"case": "libmmsparse_ort.so", "MB": _megabytes(ort_library())}
+    files = (file.locate() for file in metadata.files("torch") or () if file.suffix != ".pyc")
+    yield {"case": f"torch {torch.__version__}", "MB": _megabytes(*files)}
+
+
+def _held(device: str) -> Row:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    row = {"resident MiB": pages * resource.getpagesize() / 2**20}
+    if device == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        row["GPU MiB"] = (total - free) / 2**20
+    return row
+
+
+def memory(setting: Setting) -> Iterator[Row]:
+    """The demo's SECOND, on the GPU if there is one. Few clouds have the same size."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    scan, rng = setting.scans.points["full"], np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        _, file, _ = _exported(CONFIGS / "demo/second_simulated.py", scan, folder, device)
+        run = _runner(file, device, setting.cores)
+    row: Row = {"case": device}
+    for call in range(1, CALLS + 1):
+        run(scan[rng.integers(len(scan) - 20_000) :][: rng.integers(20_000)])
+        if call in (SETTLED, CALLS):
+            row |= {f"{what} at {call}": value for what, value in _held(device).items()}
+    yield row
+
+
+GPU_SUITES = {"onnx-gpu": gpu_latency}
+CPU_SUITES = {"onnx-cpu": cpu_latency, "onnx-sizes": sizes, "onnx-memory": memory}
