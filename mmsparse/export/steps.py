@@ -7,12 +7,20 @@ from mmsparse.datasets import tiling
 from mmsparse.datasets.blending import WIDER, voxel_lattice
 from mmsparse.datasets.encoding import LOCAL, PER_CLOUD, Encoding
 from mmsparse.datasets.floors import CELLS, STRAY_SHARE
+from mmsparse.datasets.sweeps import MAX_AGE
 from mmsparse.datasets.terrain import NEARBY
+from mmsparse.io.poses import SECOND
 from mmsparse.models import VoxelDetector
 
 
 def steps(model: Any, encoding: Encoding, divisors: Mapping[str, float | str]) -> Iterator[str]:
     """In the order that they are done. `divisors` are those that the file does not apply."""
+    if encoding.sweeps:
+        yield (
+            f"Append the {encoding.sweeps} sweeps before the cloud, newest first and moved into "
+            "its frame. The column zero holds their age in seconds, which is at most "
+            f"{MAX_AGE / SECOND:g}."
+        )
     if encoding.unit:
         yield f"Convert x, y and z to units of {encoding.unit} m."
     for name, divisor in divisors.items():

@@ -223,6 +223,12 @@ def test_following_the_steps_gives_what_predict_does(module, name, divisor, left
         np.testing.assert_allclose(got["boxes"], want.boxes, rtol=0, atol=1e-3)
 
 
+def test_the_steps_ask_for_the_sweeps_of_the_training(module):
+    about = describe(Predictor(module("detector"), Encoding(zeros=1, sweeps=4)))
+    assert about["columns"] == ["x", "y", "z", "zero"]
+    assert Caller(about, None).step("Append the # sweeps before the cloud") == [4]
+
+
 def test_the_graphs_percentile_is_numpys():
     rng, scaling = np.random.default_rng(0), Scaling([4, "cloud"], 6)
     for count, gaps in product([0, 1, 2, 99, 100, 101, 202, 1234], [0, 0.3, 1]):
