@@ -39,11 +39,6 @@ def check_exportable(model: Model) -> None:
             )
     elif not isinstance(model, VoxelSegmentor):
         raise ValueError(f"a {_name(model)} cannot be exported")
-    elif hasattr(model.backbone, "prepare"):
-        raise ValueError(
-            f"a segmentor with a {_name(model.backbone)} cannot be exported: only sparse "
-            "convolutional backbones, such as MinkUNet, can"
-        )
 
 
 def _name(module: nn.Module) -> str:
@@ -154,21 +149,24 @@ class Segmentation(Program):
         model, (points, counted) = self.model, self.scaling(points)
         rows = counted.nonzero()[:, 0]
         points = points.index_select(0, rows)
-        # torch finds no minimum of nothing, so an empty cloud is given the origin.
-        xyz = points[:, :3]
-        some = torch.cat([xyz, torch.cat([xyz, xyz.new_zeros(1, 3)])[:1]])
-        bounds = torch.stack([some.amin(0), some.amax(0)])
+        # So that there is always a voxel, the first point is repeated, or else the origin added.
+        some = torch.cat([points, nn.functional.pad(points, (0, 0, 0, 1))[:1]])
+        xyz = some[:, :3]
+        bounds = torch.stack([xyz.amin(0), xyz.amax(0)])
         low, extents = model.grid(*model.cells(bounds, model.cell).unbind())
-        extents = asserted(
-            extents, extents <= MAX_EXTENT, f"the cloud spans over {MAX_EXTENT} voxels"
-        )
+        most = getattr(model.backbone, "max_extent", MAX_EXTENT)
+        extents = asserted(extents, extents <= most, f"the cloud spans over {most} voxels")
 
         cells = (model.cells(xyz, model.cell) - low).int()
         coords, first, inverse = ops.unique_coords(nn.functional.pad(cells, (1, 0)))
-        features = points.index_select(0, first)
+        torch._check(coords.shape[0] >= 1)
+        features, inverse = some.index_select(0, first), inverse[:-1]
         if model.centred:
             features = torch.cat([features[:, :2] - bounds[:, :2].mean(0), features[:, 2:]], 1)
-        sites = CoordSet(coords, extents.long().tolist(), 1, check=False)
+        shape = extents.long().tolist()
+        for extent in shape:  # or torch warns of unused sizes when it loads a point model
+            torch._check(extent >= 1)
+        sites = CoordSet(coords, shape, 1, check=False)
         if model.point_branch is not None:
             points = model.point_branch.with_shapes(points, counted.sum()[None])
         inputs = SegmentorInputs(SparseTensor(features, sites), inverse, [], None, None, points)

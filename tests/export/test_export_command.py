@@ -9,6 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from exported_operators import PINNED, assert_operators_pinned
 from processes import run_python
 from project_files import ROOT, doc_examples
 from torch.export.passes import move_to_device_pass
@@ -17,8 +18,6 @@ from toy_configs import NARROW, centerpoint, detector, pointpillars, segmentor
 
 from mmsparse import load_model
 from mmsparse.__main__ import main
-from mmsparse.checkpoints.files import save_checkpoint
-from mmsparse.config.schema import build_section
 from mmsparse.export import pt2_file
 
 CLASSES = detector().resolved()["classes"]
@@ -42,34 +41,6 @@ CONFIGS = {
 }
 MANUAL = ROOT / "docs/deployment.md"
 PROGRAMS = ["second", "minkunet", "point_branch", "centerpoint"]
-
-# Stored files call these. A parameter may be added at the end, with a default; nothing may change.
-SCHEMAS = """
-asserted(Tensor values, Tensor conditions, str message) -> Tensor;
-batched_nms_rotated(Tensor boxes, Tensor scores, float iou_threshold, float? score_threshold=None,
-    Tensor? labels=None) -> Tensor;
-build_index(Tensor coords, SymInt[] bounds=[], Tensor? count=None) -> Tensor;
-fused_sparse_conv(Tensor features, Tensor weight, Tensor kernel_map_table, SymInt
-    kernel_map_sources, bool kernel_map_symmetric, int kernel_map_fan_out, bool
-    kernel_map_flipped, Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor?
-    variance, float eps, Tensor? residual, bool relu) -> Tensor;
-gather_rows(Tensor input, Tensor idx) -> Tensor;
-neighbor_table(Tensor queries, Tensor sites, Tensor index, SymInt[] offsets, SymInt[] stride, bool
-    divide, SymInt mode) -> Tensor;
-packed_knn(SymInt k, Tensor xyz, Tensor offset, Tensor? queries=None, Tensor? query_offset=None,
-    float? spare_distance=None) -> (Tensor, Tensor);
-reach_sites(Tensor coords, SymInt[] offsets, SymInt[] stride, bool divide, SymInt[] bounds, SymInt
-    fan_out) -> Tensor;
-segment_broadcast(Tensor rows, Tensor segments_ids, SymInt segments_count, Tensor? features=None,
-    str op="copy") -> Tensor;
-segment_reduce(Tensor features, Tensor segments_ids, SymInt segments_count,
-    str reduction="sum") -> Tensor;
-to_dense(Tensor features, Tensor coords, Tensor? count, SymInt[] bounds, SymInt[] order) -> Tensor;
-unique_coords(Tensor coords) -> (Tensor, Tensor, Tensor);
-voxelize(Tensor points, Tensor? batch_index, float[] voxel_size, float[] point_range, SymInt
-    max_points, SymInt max_voxels, SymInt batch_size, str? reduce=None) -> (Tensor, Tensor,
-    Tensor)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -157,12 +128,9 @@ def test_outputs_that_are_not_finite_are_an_error(program, name):
 
 
 def test_the_operators_in_files_keep_their_schemas(program):
-    parts = [part for name in PROGRAMS for part in program(name).modules()]
-    nodes = [node for part in parts if hasattr(part, "graph") for node in part.graph.nodes]
-    held = {n.target for n in nodes if getattr(n.target, "namespace", None) == "mmsparse"}
-    pinned = [torch._C.parse_schema(f"mmsparse::{one.strip()}") for one in SCHEMAS.split(";")]
-    assert {operator.name() for operator in held} == {schema.name for schema in pinned}
-    for old in pinned:
+    for name in PROGRAMS:
+        assert_operators_pinned(program(name))
+    for old in PINNED:
         new = getattr(torch.ops.mmsparse, old.name.split("::")[1]).default._schema
         assert new.is_backward_compatible_with(old), f"{old} became {new}"
 
@@ -254,12 +222,6 @@ def test_refusals(folder, tmp_path, capsys, monkeypatch):
     refused("--device is for .pt2", folder / "pointpillars.pth", "a.onnx", "--device", "cuda")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     refused("pip install 'mmsparse[onnx]'", folder / "pointpillars.pth", "a.ONNX")
-    for message, config in (
-        ("PointTransformer cannot", segmentor(model__backbone=dict(type="PointTransformer"))),
-    ):
-        weights = build_section("model", config.model).state_dict()
-        save_checkpoint(folder / "other.pth", {"config": config.source, "state_dict": weights})
-        refused(message, folder / "other.pth", "a.pt2")
     assert list(tmp_path.iterdir()) == [kept] and kept.read_bytes() == second.read_bytes()
 
 
