@@ -33,13 +33,15 @@ from . import (
     row_ops,
     search,
     spline,
+    zoo,
 )
 from .scans import Scans
 from .setting import Setting
 
 GPU_SUITES: dict[str, Any] = {
-    **detectors.GPU_SUITES,  # these three come before any profiling
+    **detectors.GPU_SUITES,  # these four come before any profiling
     **deployment.GPU_SUITES,
+    **zoo.GPU_SUITES,
     **predict.GPU_SUITES,
     "gpu-inference": networks.gpu_inference,
     "gpu-training": networks.gpu_training,

@@ -6,24 +6,22 @@ default, and voxelises on the CPU, which its training step leaves to workers and
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmsparse.datasets.base import LidarDataset
 from mmsparse.datasets.encoding import Encoding
-from mmsparse.engine import Trainer, load_config
+from mmsparse.engine import load_config
 from mmsparse.inference import Predictor, load_model
-from mmsparse.registry import DATASETS
 
-from .jobs import step_ms
 from .openpcdet import scenes_of
-from .openpcdet_models import Detector, Process, Scene, checkout, share_matched
+from .openpcdet_models import Detector, Process, checkout, share_matched
 from .predict import varied
 from .setting import Setting
+from .timed_scenes import on_scenes, timed_training
 from .timing import Row, Step, wall_ms
 
 CASES = {  # our config: OpenPCDet's model, the scan, and the batch size of both
@@ -31,30 +29,7 @@ CASES = {  # our config: OpenPCDet's model, the scan, and the batch size of both
     "transfusion_nuscenes": ("TransFusion-L", "full", 4),
     "voxel_rcnn_kitti": ("Voxel R-CNN", "front", 2),
     "pv_rcnn_kitti": ("PV-RCNN", "front", 2),
-    "voxelnext_kitti": (None, "front", 4),
-    "transfusion_kitti": (None, "front", 4),
 }
-_scenes: list[Scene] = []
-
-
-@DATASETS.register_module()
-class TimedScenes(LidarDataset):
-    """The scenes of the case that is being timed, in which every box is a car."""
-
-    def __init__(self, classes: Sequence[str], width: int, pipeline: Any = ()) -> None:
-        super().__init__([str(index) for index in range(len(_scenes))], classes, pipeline)
-        self.width, self.car = width, [name.casefold() for name in classes].index("car")
-
-    def load(self, index: int) -> dict[str, Any]:
-        points, cars = _scenes[index]
-        boxes = cars.astype(np.float32)
-        boxes[:, 2] -= boxes[:, 5] / 2
-        return {
-            "points": np.pad(points, ((0, 0), (0, self.width - 4))),
-            "boxes": boxes,
-            "labels": np.full(len(boxes), self.car),
-            "velocities": np.zeros((len(boxes), 2), np.float32),
-        }
 
 
 def _save(detector: Detector, path: Path) -> None:
@@ -77,19 +52,6 @@ def _their_boxes(detector: Detector, points: np.ndarray) -> np.ndarray:
     return detector.model(batch)[0][0]["pred_boxes"].cpu().numpy()
 
 
-def _training(
-    config: str, overrides: Mapping[str, Any], repeats: int
-) -> tuple[float, float | None, Any]:
-    """A step's ms, the run's peak memory on a GPU in MiB, and the model."""
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    with contextlib.closing(Trainer(load_config(config, overrides))) as trainer:
-        step_ms(trainer, min(repeats, 10))
-        ms = step_ms(trainer, repeats)
-    return ms, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None, trainer.model
-
-
 def compare(
     config: str,
     scan: np.ndarray,
@@ -100,20 +62,17 @@ def compare(
 ) -> Iterator[Row]:
     """The rows of one config. `overrides` change ours, and `edit` OpenPCDet's."""
     name, _, batch_size = CASES[config]
-    device, process = "cuda" if torch.cuda.is_available() else "cpu", process if name else None
-    _scenes[:] = scenes_of(scan, batch_size)
-    width = load_config(config).model.get("in_channels", 4)
-    data = dict(type="TimedScenes", classes="${classes}", width=width)
-    data["pipeline"] = [dict(type="FilterRange", point_range="${point_range}")]
-    run = {"train_dataset": data, "val_dataset": None, "batch_size": batch_size, "epochs": 1000}
+    device, scenes = "cuda" if torch.cuda.is_available() else "cpu", scenes_of(scan, batch_size)
+    run = {**on_scenes(config, scenes), "batch_size": batch_size, **overrides}
     step: Row = {"case": config, "work": f"a step of {batch_size}"}
-    step["mmsparse ms"], step["MiB"], module = _training(config, {**run, **overrides}, repeats)
-    step["float32 ms"] = _training(config, {**run, **overrides, "amp": False}, repeats)[0]
+    step["mmsparse ms"], step["MiB"], module = timed_training(config, run, repeats)
+    step["float32 ms"] = timed_training(config, {**run, "amp": False}, repeats)[0]
 
+    width = module.in_channels
     clouds = varied(scan, width)
     predict: Row = {"case": config, "work": "points to boxes"}
     if process is not None:  # both predict with the same weights
-        process.build(name, _scenes, edit).result()
+        process.build(name, scenes, edit).result()
         with tempfile.TemporaryDirectory() as folder:
             process.call(_save, path := Path(folder, "theirs.pth")).result()
             module = load_model(path, load_config(config, overrides)).module

@@ -79,11 +79,12 @@ class BallPooling(nn.Module):
         hidden = F.linear(offsets.to(position.dtype), position, shift)
         if own is not None:
             hidden = hidden + ops.gather_rows(own, rows)
-        outputs = F.linear(hidden.relu(), second)
+        outputs = F.linear(hidden.relu_(), second)
         if not self.second_norm.training:
             return outputs.amax(1), None
         wide: Any = widened(outputs)
-        return outputs.amax(1), torch.stack([wide.sum((0, 1)), (wide * wide).sum((0, 1))])
+        largest = outputs.max(1).values  # its backward pass is cheaper than that of amax
+        return largest, torch.stack([wide.sum((0, 1)), (wide * wide).sum((0, 1))])
 
 
 class SetAbstraction(nn.Module):
