@@ -18,10 +18,10 @@ from mmsparse.sparse import SparseTensor
 from mmsparse.structures.batch import Batch
 
 
-def with_point_branch():
+def with_point_branch(**overrides):
     losses = [dict(type="CrossEntropyLoss", favour_rare=0.5), dict(type="LovaszLoss")]
     head = dict(type="LinearHead", losses=losses)
-    return segmentor(**WITH_SHAPES, model__decode_head=head)
+    return segmentor(**WITH_SHAPES, model__decode_head=head, **overrides)
 
 
 configs = pytest.mark.parametrize(
