@@ -83,7 +83,7 @@ int main(int argc, char** argv) try {
   const auto about =
       session.GetModelMetadata().LookupCustomMetadataMapAllocated("mmsparse.json", allocator);
   if (!about) throw std::runtime_error(paths[1] + " was not written by mmsparse export");
-  if (std::string(about.get()).find("\"nms\":") != std::string::npos)
+  if (std::string(about.get()).find("\"max_in_group\":") != std::string::npos)
     throw std::runtime_error(paths[1] + " is standard ONNX, which leaves NMS to the caller");
   std::cerr << about.get() << '\n';
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -157,9 +158,13 @@ pickle.dump(results, open("results.pickle", "wb"))
 """
 
 
-def test_real_scans_in_a_process_that_cannot_import_torch(exported, predictor, folder, shared):
+@pytest.fixture
+def scans(shared):
     files = sorted(shared("data/kitti/training/velodyne").glob("*.bin"))
-    scans = [read_scan(file)[::step].copy() for file, step in zip(files, (9, 13, 7), strict=True)]
+    return [read_scan(file)[::step].copy() for file, step in zip(files, (9, 13, 7), strict=True)]
+
+
+def test_real_scans_in_a_process_that_cannot_import_torch(exported, predictor, folder, scans):
     (folder / "clouds.pickle").write_bytes(pickle.dumps(scans))
     names = [exported(name).stem for name in CONFIGS]
     (example,) = (text for text in doc_examples(MANUAL) if "ort_library" in text)
@@ -168,6 +173,44 @@ def test_real_scans_in_a_process_that_cannot_import_torch(exported, predictor, f
         for found, scan in zip(results, scans, strict=True):
             assert len(found["labels"])
             assert_predicted(found, predictor(name).predict(scan))
+
+
+@pytest.fixture(scope="module")
+def cpp_example(folder):
+    if not os.environ.get("ONNXRUNTIME_ROOT"):
+        pytest.skip("ONNXRUNTIME_ROOT does not name ONNX Runtime's headers and library")
+    subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", folder / "cpp"], check=True)
+    subprocess.run(["cmake", "--build", folder / "cpp"], check=True)
+    command = [folder / "cpp/predict", LIBRARY]
+    return lambda *files: subprocess.run([*command, *files], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_cpp_example_prints_what_predict_does(cpp_example, exported, predictor, scans, name):
+    scans = [*scans[:2], cloud(0), scans[2]]
+    files = [exported(name).with_name(f"{number}.bin") for number in range(len(scans))]
+    for scan, file in zip(scans, files, strict=True):
+        scan.tofile(file)
+    done = cpp_example(exported(name), *files)
+    assert done.returncode == 0, done.stderr
+    for printed, scan in zip(done.stdout.split("# ")[1:], scans, strict=True):
+        found = np.float64([line.split() for line in printed.splitlines()[1:]])
+        want = predictor(name).predict(scan)
+        assert len(found) == len(want.labels) and (len(found) or not len(scan))
+        if want.boxes is None:
+            assert np.count_nonzero(found.ravel() != want.labels) <= len(scan) // 2000
+        else:
+            fields = want.labels, want.scores, want.boxes, want.velocities
+            rows = np.column_stack([field for field in fields if field is not None])
+            np.testing.assert_allclose(found.ravel(), rows.ravel(), 1e-3, 1e-3)
+
+
+def test_the_cpp_example_names_a_scan_that_it_cannot_read(cpp_example, exported, tmp_path):
+    (tmp_path / "short.bin").write_bytes(bytes(20))
+    for scan, cause in ("short.bin", "is not rows of 4 float32"), ("absent.bin", "No such file"):
+        done = cpp_example(exported("second"), tmp_path / scan)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert scan in done.stderr and cause in done.stderr
 
 
 @pytest.mark.parametrize("name", ["centerpoint", "minkunet"])

@@ -88,7 +88,7 @@ if(MMSPARSE_PYTHON_INCLUDES)
   set_property(TARGET _ext PROPERTY PREFIX "")
 endif()
 
-if(ONNXRUNTIME_INCLUDE AND ort_sources)
+if(ONNXRUNTIME_INCLUDE)
   add_library(mmsparse_ort MODULE ${ort_sources})
   target_include_directories(mmsparse_ort SYSTEM PRIVATE
     ${ONNXRUNTIME_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -14,6 +14,8 @@ namespace {
 
 // The system may grant far more memory than it has, and kill whoever then uses it.
 constexpr int64_t kMaxValues = int64_t(1) << 32;
+// Scratch memory goes by an input's axes, which cost an empty one nothing.
+constexpr int64_t kMaxEmptyAxis = 1 << 20;
 
 thread_local Run* current = nullptr;
 
@@ -92,6 +94,9 @@ Run::Run(OrtKernelContext* context, Place& place, const std::vector<Port>& input
       fail(port.name, " must be ", name_of(dtype_of(port.type)));
     if (port.axes != kAny && inputs_[i].ndim != port.axes)
       fail(port.name, " must have ", port.axes, " axes, got ", inputs_[i].ndim);
+    const int64_t* shape = inputs_[i].shape;
+    if (!inputs_[i].numel() && *std::max_element(shape, shape + inputs_[i].ndim) > kMaxEmptyAxis)
+      fail(port.name, " is empty, so its axes may be at most ", kMaxEmptyAxis, " long");
   }
   current = this;
 }
