@@ -40,8 +40,9 @@ def files(folder):
 
 
 def test_the_sdist_holds_every_source_and_config(sources):
-    for folder in ("mmsparse", "cmake", "configs", "requirements"):
+    for folder in ("mmsparse", "cmake", "configs", "examples", "requirements"):
         assert files(sources / folder) == files(ROOT / folder)
+    assert (sources / "CMakeLists.txt").exists()
 
 
 def test_the_wheel_holds_all_but_the_kernels_sources(wheel):

@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+: "${ONNXRUNTIME_ROOT:?must hold the headers of ONNX Runtime, for libmmsparse_ort.so}"
 export MMSPARSE_CUDA=1 MMSPARSE_CUDA_ARCHS=${MMSPARSE_CUDA_ARCHS:-75,80,90,100,120,80ptx}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

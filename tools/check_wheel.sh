@@ -10,9 +10,11 @@ cd "$scratch"
 
 "${PYTHON:-python3}" -m venv env
 env/bin/pip install --quiet "torch==$version" "${@:3}"
-env/bin/pip install --quiet "$wheel" pytest
+env/bin/pip install --quiet "${wheel}[onnx]" pytest
 env/bin/python -c 'import sys, torch; assert torch.__version__.split("+")[0] == sys.argv[1]' "$version"
 env/bin/mmsparse doctor
 cp -r "$root/tests" "$root/pyproject.toml" .
 env/bin/python -m pytest -q tests/ops tests/sparse tests/nn
+env/bin/python -c 'from mmsparse.export import ort_library; print(ort_library())'
+env/bin/python -m pytest -q tests/export/test_ort_fuzz.py -k test_threads
 env/bin/mmsparse demo

@@ -20,8 +20,15 @@ jobs:
         run: |
           dnf config-manager --add-repo https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo
           dnf install -y cuda-nvcc-12-8 cuda-cudart-devel-12-8
+      # Only its headers are used. The library runs with any release from 1.20 on.
+      - name: Unpack ONNX Runtime
+        run: |
+          mkdir /opt/onnxruntime
+          curl -fsSL https://github.com/microsoft/onnxruntime/releases/download/v1.22.0/onnxruntime-linux-x64-1.22.0.tgz \
+            | tar -xz --strip-components=1 -C /opt/onnxruntime
       - name: Build
         env:
+          ONNXRUNTIME_ROOT: /opt/onnxruntime
           CUDA_HOME: /usr/local/cuda-12.8
         run: |
           pipx run build --sdist
