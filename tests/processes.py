@@ -1,9 +1,12 @@
 """Python in a process of its own, which imports this checkout and the tests' helpers."""
 
+import multiprocessing
 import os
 import resource
+import runpy
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from project_files import ROOT
@@ -25,6 +28,36 @@ def run_python(*arguments, cwd=None, timeout=None, check=True, **settings):
     )
     assert not check or done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]
     return done
+
+
+def run_forked(module, *arguments, cwd):
+    """As `python -m` in `cwd`, but with slow libraries imported already. Gives its stderr."""
+    import torch
+
+    context = multiprocessing.get_context("forkserver")
+    if not torch.cuda.is_available():  # importing these wakes CUDA, which a fork cannot then use
+        context.set_forkserver_preload(["torch._dynamo", "mmengine.runner", "scipy.spatial"])
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        variables = environment(TMPDIR=str(cwd))
+        process = context.Process(
+            target=_run, args=([module, *arguments], cwd, variables, log.name)
+        )
+        process.start()
+        process.join()
+        errors = log.read()
+    assert process.exitcode == 0, errors[-3000:]
+    return errors
+
+
+def _run(command, cwd, variables, log):
+    os.dup2(os.open(log, os.O_WRONLY), 2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.chdir(cwd)
+    os.environ.update(variables)
+    tempfile.tempdir = None
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv, sys.path = command, [str(cwd), *sys.path]
+    runpy.run_module(command[0], run_name="__main__", alter_sys=True)
 
 
 def cap_own_memory():

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from processes import run_python
+from processes import run_forked
 from project_files import ROOT, doc_examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,8 +15,7 @@ WITH_EXAMPLES = [page for page in PAGES if doc_examples(page) and page.name not 
 def test_examples_run(page, tmp_path):
     """In a process of its own, since an example may change what `import spconv` gives."""
     (tmp_path / "example.py").write_text("\n".join(doc_examples(page)))
-    done = run_python("example.py", cwd=tmp_path, TMPDIR=str(tmp_path))
-    assert "error:" not in done.stderr
+    assert "error:" not in run_forked("example", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from processes import run_python
+from processes import run_forked
 from project_files import ROOT, doc_examples
 
 from mmsparse import load_model
@@ -40,10 +40,6 @@ def frame(seed):
     return {"points": points, "labels": labels}
 
 
-def python(folder, *arguments):
-    return run_python(*arguments, cwd=folder, paths=[ROOT, folder])
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extending")
@@ -60,7 +56,7 @@ def folder(tmp_path_factory):
     np.save(folder / "new.npy", frame(9)["points"])
 
     for command in re.findall(r"^mmsparse .*", PAGE.read_text(), re.M):
-        python(folder, "-m", *command.split())
+        run_forked(*command.split(), cwd=folder)
     return folder
 
 
@@ -83,7 +79,8 @@ import my_package, mmsparse, numpy as np
 model = mmsparse.load_model("work_dirs/yard/best.pth")
 np.save("labels", [model.predict(np.load(f"yard/val/{n}.npz")["points"]).labels for n in "ef"])
 """
-    python(folder, "-c", code)
+    (folder / "label.py").write_text(code)
+    run_forked("label", cwd=folder)
     truth = frame(0)["labels"]
     worst = 100 * (np.load(folder / "labels.npy") == truth)[:, truth >= 0].mean(1).min()
     assert worst > 90
