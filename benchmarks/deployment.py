@@ -36,11 +36,11 @@ CALLS, SETTLED = 10_000, 1000
 
 
 def _exported(
-    config: Path, scan: np.ndarray, folder: str, device: str
+    config: Path, scan: np.ndarray, folder: str, device: str, **overrides: Any
 ) -> tuple[Predictor, Path, list[np.ndarray]]:
     """A seeded model on `device`, its file for that device, and clouds for both."""
     checkpoint, file = Path(folder, "model.pth"), Path(folder, "model.onnx")
-    clouds = save_seeded(config, scan, checkpoint)
+    clouds = save_seeded(config, scan, checkpoint, **overrides)
     write(load_model(checkpoint, device="cpu"), file, float16=device == "cuda")
     return load_model(checkpoint, device=device), file, clouds
 
@@ -135,11 +135,12 @@ def _held(device: str) -> Row:
 
 
 def memory(setting: Setting) -> Iterator[Row]:
-    """The demo's SECOND, on the GPU if there is one. Few clouds have the same size."""
+    """The demo's SECOND with coarse voxels, on the GPU if there is one. Few clouds have the same size."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     scan, rng = setting.scans.points["full"], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        _, file, _ = _exported(CONFIGS / "demo/second_simulated.py", scan, folder, device)
+        config = CONFIGS / "demo/second_simulated.py"
+        _, file, _ = _exported(config, scan, folder, device, voxel_size=[0.4, 0.4, 0.4])
         run = _runner(file, device, setting.cores)
     row: Row = {"case": device}
     for call in range(1, CALLS + 1):

@@ -53,11 +53,12 @@ def varied(scan: np.ndarray, width: int) -> list[np.ndarray]:
     return clouds
 
 
-def save_seeded(config: Path, scan: np.ndarray, path: Path) -> list[np.ndarray]:
+def save_seeded(config: Path, scan: np.ndarray, path: Path, **overrides: Any) -> list[np.ndarray]:
     """Saves a checkpoint with random weights whose norms suit the scan. Returns clouds for it."""
     detects = "bbox_head" in load_config(config).model
     # Untrained, a detector would leave NMS nothing to do.
-    run = load_config(config, {"model.bbox_head.score_threshold": 0.0} if detects else {})
+    overrides |= {"model.bbox_head.score_threshold": 0.0} if detects else {}
+    run = load_config(config, overrides)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model: Any = build_section("model", run.model).to(device).eval()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mmsparse.datasets.encoding import PER_CLOUD, scaled
 from mmsparse.export.programs import last_head
@@ -108,23 +109,34 @@ def _decoder(
     return decode
 
 
+class _FirstOfEquals(TorchFunctionMode):
+    """Of equal scores, as empty ground has them, `topk` takes any and ONNX the first."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk) and len(args) == 2 and set(kwargs or ()) <= {"sorted"}:
+            scores, count = args
+            best_first = scores.sort(descending=True, stable=True)
+            return torch.return_types.topk([part[..., :count] for part in best_first])
+        return func(*args, **(kwargs or {}))
+
+
 def _box_fault(
     got: Output, decode: Callable[[Tensor], Output], outputs: Tensor, noise: float
 ) -> str | None:
     """Rounding decides between boxes with like scores, so only those that survive noise count."""
     generator = torch.Generator(outputs.device).manual_seed(0)
     want = decode(outputs)
-    firm, most = np.ones(len(want["labels"]), bool), len(want["labels"])
-    best, wanted = (one["scores"].max(initial=0) for one in (got, want))
-    bests = [wanted]  # other proposals can change a second stage's best score
+    with _FirstOfEquals():
+        others = [decode(outputs)]
     for _ in range(_DRAWS):
         errors = torch.empty_like(outputs).uniform_(-noise, noise, generator=generator)
-        shaken = decode(outputs + errors)
-        firm &= _found_in(want, shaken)
-        most = max(most, len(shaken["labels"]))
-        bests.append(shaken["scores"].max(initial=0))
+        others.append(decode(outputs + errors))
+    firm = np.all([_found_in(want, other) for other in others], 0)
+    most = max(len(one["labels"]) for one in (want, *others))
+    # Other proposals or queries can change the best score.
+    best, *bests = (one["scores"].max(initial=0) for one in (got, want, *others))
     if not np.isclose(best, np.clip(best, min(bests), max(bests)), rtol=_TOLERANCE, atol=1e-6):
-        return f"its best score is {best:.4g}, not {wanted:.4g}"
+        return f"its best score is {best:.4g}, not {bests[0]:.4g}"
     if (lost := np.count_nonzero(firm & ~_found_in(want, got))) > _STRAY_SHARE * firm.sum():
         return f"it lacks {lost} of {firm.sum()} boxes"
     if len(got["labels"]) > (1 + _STRAY_SHARE) * most + 1:

@@ -1,9 +1,12 @@
 """The parts of an exported graph, run eagerly, and the check of a file."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from toy_checkpoints import cloud, save_lively
-from toy_configs import centerpoint, pointpillars
+from toy_configs import centerpoint, pointpillars, transfusion
 
 from mmsparse import load_model
 from mmsparse.config.schema import build_section
@@ -51,3 +54,18 @@ def test_the_check_sees_faults_in_a_model_that_finds_nothing(tmp_path, fault, me
 def test_the_check_passes_an_untrained_model_whose_scores_all_tie():
     model = build_section("model", centerpoint().model).eval()
     check(model, eager_program(model))
+
+
+def test_the_check_passes_another_choice_among_equal_peaks(tmp_path):
+    model = load_model(save_lively(transfusion(), tmp_path / "a.pth"), device="cpu").module
+    program = eager_program(model)
+
+    def first_of_equals(scores, count, sorted):
+        order = scores.argsort(dim=-1, descending=True, stable=True)
+        return SimpleNamespace(indices=order[..., :count])
+
+    def run(points):
+        with mock.patch.object(torch.Tensor, "topk", first_of_equals):
+            return program(points)
+
+    check(model, run)
