@@ -115,8 +115,8 @@ class _FirstOfEquals(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.topk, Tensor.topk) and len(args) == 2 and set(kwargs or ()) <= {"sorted"}:
             scores, count = args
-            best_first = scores.sort(descending=True, stable=True)
-            return torch.return_types.topk([part[..., :count] for part in best_first])
+            scores, places = scores.sort(descending=True, stable=True)
+            return torch.return_types.topk((scores[..., :count], places[..., :count]))
         return func(*args, **(kwargs or {}))
 
 

@@ -127,5 +127,5 @@ def _join(graph: Any, concat: Any, branches: list[list[Any]]) -> None:
     bias = constant("last_2", np.pad(np.concatenate(arrays(2, 2)), (0, -values % 8)))
     x = add("padded", "Transpose", [add("values", "Conv", [x, weight, bias], last)], transpose)
     limits = {"start": 0, "end": values, "axis": 3}
-    x = add("joined", "Slice", [x, *(constant(k, np.int64([v])) for k, v in limits.items())])
+    x = add("joined", "Slice", [x, *(constant(k, np.array([v])) for k, v in limits.items())])
     result.replace_all_uses_with(x)

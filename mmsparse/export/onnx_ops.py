@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from onnx.defs import OpSchema
-from onnxscript import ir, values
-from onnxscript import opset18 as op
+from onnxscript import ir, opset18, values
 
 from mmsparse.ops.points.voxel_grid import voxel_grid
 from mmsparse.ops.sparse.coords import GATHER
 
 DOMAIN, VERSION = "mmsparse", 1  # as in ops.h
 
-Value = Any  # of the graph. A size that depends on the data is one too
-Size = Any
+Value = Any  # of the graph
+Size = Any  # an int, or a Value if it depends on the data
+op: Any = opset18  # its annotations know nothing of the values and lists that tracing passes
 
 
 def attributes_of(**settings: Any) -> list[ir.Attr]:
@@ -99,7 +99,7 @@ def _reach_sites(
         _require(bounds[0] == 1, "batches")
         sizes = [op.Reshape(_scalar(size), [1, 1]) for size in bounds[1:]]
         extents = _int32(op.Concat(*sizes, axis=1))
-    rule = dict(stride=list(stride), divide=divide, fan_out=fan_out)
+    rule: dict[str, Any] = dict(stride=list(stride), divide=divide, fan_out=fan_out)
     return _node("ReachSites", coords, _offsets(offsets, stride), extents, **rule)
 
 

@@ -13,8 +13,8 @@ from mmsparse.ops.sparse.coords import MIRROR
 
 
 def new_value(name: str, dtype: ir.DataType, shape: Sequence[Any] | None) -> ir.Value:
-    shape = None if shape is None else ir.Shape(shape)
-    return ir.Value(name=name, type=ir.TensorType(dtype), shape=shape)
+    known = None if shape is None else ir.Shape(shape)
+    return ir.Value(name=name, type=ir.TensorType(dtype), shape=known)
 
 
 def name_outputs(graph: Any, names: Sequence[str]) -> None:
