@@ -1,6 +1,7 @@
 """Training on turned copies of one scan, for models whose data set is not at hand."""
 
 import contextlib
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,6 +63,11 @@ def on_scenes(config: str, scenes: Sequence[Scene]) -> dict[str, Any]:
     return {"train_dataset": dataset}
 
 
+def steady_ms(trainer: Trainer, steps: int) -> float:
+    """The median of three runs of `steps`, so that one new capture of the graph does not count."""
+    return statistics.median(step_ms(trainer, steps) for _ in range(3))
+
+
 def timed_training(
     config: str, overrides: Mapping[str, Any], steps: int
 ) -> tuple[float, float | None, Any]:
@@ -73,5 +79,5 @@ def timed_training(
     run = load_config(config, {"val_dataset": None, "epochs": 1000, **overrides})
     with contextlib.closing(Trainer(run)) as trainer:
         step_ms(trainer, min(steps, WARM_UP_STEPS))
-        ms = step_ms(trainer, steps)
+        ms = steady_ms(trainer, steps)
     return ms, (torch.cuda.max_memory_allocated() - held) / 2**20 if on_gpu else None, trainer.model

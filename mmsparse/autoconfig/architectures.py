@@ -40,9 +40,11 @@ class Choice:
         return 2 if self.name == "pointpillars" else self.by_size(4, 8)
 
     @property
-    def attends(self) -> bool:
-        """Attention turns unstable at the rates that suit convolutions."""
-        return self.name in ("transfusion", "point_transformer_v3")
+    def rate(self) -> float:
+        """Attention turns unstable at the rates that suit convolutions, and sooner if wide."""
+        if self.name == "transfusion":
+            return self.by_size(0.0002, 0.00005)
+        return 0.0002 if self.name == "point_transformer_v3" else 0.0008
 
 
 def detector_parts(choice: Choice, cell: float, max_boxes: int, moving: bool) -> Section:
@@ -59,7 +61,8 @@ def detector_parts(choice: Choice, cell: float, max_boxes: int, moving: bool) ->
         case "transfusion":
             small = dict(channels=32, heads=2, mlp_channels=64, branch_channels=32)
             head = dict(type="TransFusionHead", **choice.by_size(small, {}), velocity=moving)
-            head |= dict(queries=query_count(max_boxes), loss_weights=[1.0, 1.0, 2.0, 0.05])
+            weights = [1.0, 1.0, choice.by_size(2.0, 0.5), 0.05]
+            head |= dict(queries=query_count(max_boxes), loss_weights=weights)
             return _dense_parts(choice) | {"bbox_head": head | {"score_threshold": 0.02}}
         case "centerpoint":
             return _dense_parts(choice) | {"bbox_head": {"type": "CenterHead", **centres}}
