@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ...nn.conv import Convolution
+from ...ops.rows.linear import linear
 from ...ops.sparse.conv import sparse_conv
 from ...ops.sparse.norm import Norm, batch_norm_act
 from ...sparse import SparseTensor
@@ -94,9 +94,7 @@ class SparseConvolution(Convolution, KeyedLayer):
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
         if self._moves_sites or self._undoes_a_move(x):
             return self._along_map(x, matrix.T.reshape(self.weight.shape), norm, residual, relu)
-        features = x.sites.apply_to_rows(
-            lambda rows: F.linear(rows, matrix.T, self.bias), x.features
-        )
+        features = linear(x.features, matrix.T, self.bias, x.sites.count)
         return x.with_features(_finished(features, norm, residual, relu, x.sites.count))
 
     def _along_map(
