@@ -55,7 +55,7 @@ def _measure(arguments: list[str]) -> None:
     """Runs the command in this process, whose peak is its own alone."""
     from mmsparse.cli import predict
     from mmsparse.engine import ranks  # noqa: F401  (imports are not timed)
-    from mmsparse.inference import mcap_results, results  # noqa: F401
+    from mmsparse.inference import mcap_results, writer  # noqa: F401
 
     start = time.process_time()
     with contextlib.redirect_stdout(sys.stderr):

@@ -22,8 +22,9 @@ from mmsparse.cli.options import (
 if TYPE_CHECKING:
     from mmsparse.inference import Predictor
     from mmsparse.inference.outputs import Outputs
-    from mmsparse.inference.results import Results, ResultWriter
+    from mmsparse.inference.results import Results
     from mmsparse.inference.sources import Motion, Sources
+    from mmsparse.inference.writer import ResultWriter
 
 # Arguments that leave a cloud's result alone, or that count by what they name.
 _NEUTRAL = ("checkpoint", "config", "device", "dtype", "files", "list", "out", "pictures", "redo")
@@ -131,9 +132,9 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     from mmsparse.config.run_config import load_config
     from mmsparse.inference import load_model
     from mmsparse.inference.outputs import Outputs
-    from mmsparse.inference.results import ResultWriter
     from mmsparse.inference.sources import Sources
     from mmsparse.inference.tiles import TileLabeller
+    from mmsparse.inference.writer import ResultWriter
     from mmsparse.io.las import is_las
     from mmsparse.io.prediction_record import file_digest
 
@@ -149,8 +150,7 @@ def _writer(args: argparse.Namespace, paths: Sequence[Path]) -> "ResultWriter":
     tiles = None
     if model.reach and not args.format:  # a labelling tool gets each cloud whole
         streamed = [path for path in sources.inputs if is_las(path) and path not in sources.frames]
-        divide = model.divisors(dict(args.divide))
-        tiles = TileLabeller(model, streamed, outputs.folder, divide, not args.no_check)
+        tiles = TileLabeller(model, streamed, outputs.folder, dict(args.divide), not args.no_check)
     return ResultWriter(model, sources, outputs, results, args.pictures, settings, tiles)
 
 

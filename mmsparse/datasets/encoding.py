@@ -83,15 +83,15 @@ class Encoding:
         if self.skip_noise and not self.terrain:
             raise ValueError("skip_noise is for the ground filter, so it needs terrain=True")
 
-    def factors(self, cloud: PointCloud) -> np.ndarray:
-        """(3,) what brings a cloud's x, y and z to the model's unit."""
-        if self.unit is None or cloud.units is None:
+    def factors(self, units: tuple[float, float] | None) -> np.ndarray:
+        """(3,) what brings x, y and z to the model's unit, from a `PointCloud`'s `units`."""
+        if self.unit is None or units is None:
             return np.ones(3)
-        return np.array([cloud.units[0], *cloud.units]) / self.unit
+        return np.array([units[0], *units]) / self.unit
 
     def in_unit(self, cloud: PointCloud) -> PointCloud:
         """`cloud` with its lengths in the model's unit."""
-        factors = self.factors(cloud)
+        factors = self.factors(cloud.units)
         return (
             cloud if (factors == 1).all() else replace(cloud, xyz=cloud.xyz * factors, units=None)
         )

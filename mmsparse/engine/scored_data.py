@@ -12,7 +12,7 @@ from mmsparse.datasets.base import LidarDataset
 from mmsparse.datasets.folder.box_fit import check_fit, file_to_check, inspect_boxes
 from mmsparse.datasets.input_spread import InputSpread, Remedies
 from mmsparse.engine.training_data import names_training_path, spaced_samples
-from mmsparse.inference.predictor import check_sensor_frame
+from mmsparse.inference.sensor_frame import check_sensor_frame
 from mmsparse.models import Model
 from mmsparse.utils.progress import track
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmsparse.datasets import tiling
-from mmsparse.datasets.blending import WIDER, voxel_lattice
 from mmsparse.datasets.encoding import LOCAL, PER_CLOUD, Encoding
 from mmsparse.datasets.floors import CELLS, STRAY_SHARE
 from mmsparse.datasets.sweeps import MAX_AGE
 from mmsparse.datasets.terrain import NEARBY
+from mmsparse.inference import tiling
+from mmsparse.inference.blending import WIDER, voxel_lattice
 from mmsparse.io.poses import SECOND
 from mmsparse.models import VoxelDetector
 

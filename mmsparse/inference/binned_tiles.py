@@ -43,7 +43,8 @@ class BinnedTiles:
         self, model: Predictor, folder: Path, divide: Mapping[str, float], check: bool
     ) -> None:
         assert model.reach is not None
-        self._model, self._folder, self._divide, self._check = model, folder, divide, check
+        self._model, self._folder, self._check = model, folder, check
+        self._divide = model.divisors(divide)
         self._near, inputs = model.reach.near, [key.lower() for key in model.encoding.fields]
         marks = model.encoding.skip_noise
         self._read_fields = [*inputs, WITHHELD, "classification"] if marks else inputs
@@ -78,7 +79,9 @@ class BinnedTiles:
 
     def scale(self, units: Units) -> np.ndarray:
         """(3,) the model's units in one of a file's, along each axis."""
-        return self._model.in_model_units(one_point(self._model, units), self._divide).xyz[0]
+        if "xyz" in self._divide:
+            return np.full(3, 1 / self._divide["xyz"])
+        return self._model.encoding.factors(units)
 
     def _forget(self, path: Path) -> None:
         tile = self._tiles.pop(path)
@@ -87,10 +90,7 @@ class BinnedTiles:
 
     def _read(self, path: Path) -> BinnedTile:
         layout, within_bounds = read_layout(path), True
-        units = read_crs(layout).units
-        if self._check:
-            self._model.check_unit(one_point(self._model, units), self._divide, str(path))
-        scale = self.scale(units)
+        scale = self.scale(read_crs(layout).units)
         slack = _HEADER_SLACK * self._near / scale[0]
         low, high = layout.bounds[0, :2] - slack, layout.bounds[1, :2] + slack
         points, outline = (BinnedPoints(self._folder, self._near, self._fields) for _ in range(2))
@@ -110,6 +110,8 @@ class BinnedTiles:
         return BinnedTile(path, points, outline, scale, within_bounds)
 
     def _in_model_units(self, path: Path, part: PointCloud) -> PointCloud:
+        if self._check:
+            self._model.check_unit(part, self._divide, str(path))
         part = self._model.in_model_units(part, self._divide)
         if np.abs(part.xyz[:, :2]).max() > FURTHEST_BIN * self._near:
             raise ValueError(
@@ -117,12 +119,6 @@ class BinnedTiles:
                 "the origin"
             )
         return part
-
-
-def one_point(model: Predictor, units: Units = None) -> PointCloud:
-    """A cloud whose coordinates and fields are all 1, to see what the model makes of it."""
-    fields = {name.lower(): np.ones(1) for name in model.encoding.fields}
-    return PointCloud(np.ones((1, 3)), fields, np.ones(1, bool), units)
 
 
 def check_density(path: Path, count: int, width: float) -> None:

@@ -1,16 +1,16 @@
 """The boxes that `predict` keeps of a prediction, and the files of them that it writes."""
 
-import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.prediction import Prediction
+from mmsparse.inference.results import Results
 from mmsparse.inference.sources import Source
 from mmsparse.io import Boxes, write_boxes
 from mmsparse.io.poses import SECOND
@@ -62,8 +62,8 @@ class BoxFinder:
         return replace(tracks, ids=ids)
 
 
-class BoxResults:
-    """A file of boxes for each cloud. `results.Results` describes the methods."""
+class BoxResults(Results):
+    """A file of boxes for each cloud."""
 
     def __init__(
         self, find: BoxFinder, box_format: str | None, point_range: Sequence[float] | None
@@ -75,16 +75,6 @@ class BoxResults:
 
     def suffix(self, cloud: Path) -> str:
         return self._suffix
-
-    def check(self, files: Mapping[Path, Path]) -> None:
-        pass
-
-    def keep(self, paths: Collection[Path]) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[list[str]]:
-        yield []
 
     def write(
         self, source: Source, path: Path, found: Prediction

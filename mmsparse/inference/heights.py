@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mmsparse.datasets.floors import CELLS, cells_of, ground_map
-from mmsparse.datasets.tiling import Output, Pass, Piece, join_boxes, take, within_range
-from mmsparse.utils.columns import take_rows
+from mmsparse.inference.tiling import Output, Pass, Piece, join_boxes, take
+from mmsparse.utils.columns import take_rows, within_range
 
 AGREEING_CELLS = 5  # of 3 x 3 make level ground; fewer are a pit, an object or a tree
 AROUND_A_BOX = [30, 70]  # percentiles of the ground; a box may stand at any height between

@@ -103,7 +103,7 @@ def as_cloud(
     height_unit = divisors.get("xyz", 1)
     if isinstance(points, PointCloud):
         if "xyz" not in divisors:
-            height_unit, points = 1 / encoding.factors(points)[2], encoding.in_unit(points)
+            height_unit, points = 1 / encoding.factors(points.units)[2], encoding.in_unit(points)
         cloud = Cloud(name, _table(points, name, encoding, width), points.xyz)
         cloud.noise = noise_of(points, encoding)
     else:

@@ -1,20 +1,20 @@
 """The labelled copies that `predict` writes, and the list of their classes."""
 
-import contextlib
 import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmsparse.inference.binned_tiles import one_point
 from mmsparse.inference.outputs import Outputs
-from mmsparse.inference.predictor import Prediction, Predictor
+from mmsparse.inference.prediction import Prediction
+from mmsparse.inference.predictor import Predictor
+from mmsparse.inference.results import Results, count_labels
 from mmsparse.inference.sources import Source
 from mmsparse.inference.tiles import TilePrediction
 from mmsparse.io import labelled_suffix, write_point_labels
@@ -44,10 +44,8 @@ _EXTRA = {
 }
 
 
-class LabelResults:
-    """A labelled copy of each cloud. `results.Results` describes the methods."""
-
-    in_order = False
+class LabelResults(Results):
+    """A labelled copy of each cloud."""
 
     def __init__(
         self,
@@ -85,10 +83,6 @@ class LabelResults:
         for path in paths:
             self._write_legend(path)
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[list[str]]:
-        yield []
-
     def write(
         self, source: Source, path: Path, found: Prediction
     ) -> tuple[Counter[str], dict[str, Any]]:
@@ -99,9 +93,7 @@ class LabelResults:
         else:
             self._write_copy(source, path, found)
             self._write_legend(path)
-        counts: Counter[str] = Counter()
-        for part in _parts(found):
-            counts += Counter(dict(zip(found.classes, np.bincount(part.labels), strict=False)))
+        counts = sum(map(count_labels, _parts(found)), Counter[str]())
         return counts, {"labels": found.labels, "class_names": list(found.classes)}
 
     def _write_copy(self, source: Source, path: Path, found: Prediction) -> None:
@@ -139,12 +131,12 @@ class LabelResults:
                 "this model's labels are names, which go in a .labels file that has no fields: "
                 "leave out --field, --keep, --confidence and --height-above-ground"
             )
+        model = self._model
         for name in self._plan.extra:
-            attribute, needed = _EXTRA[name]
-            if getattr(self._model.predict(one_point(self._model), check=False), attribute) is None:
+            if not (model.gives_confidence if name == "confidence" else model.encoding.terrain):
                 raise ValueError(
                     f"this model gives no {name.replace('_', ' ')}: train one whose config has "
-                    f"{needed}, as `mmsparse init` writes for airborne tiles"
+                    f"{_EXTRA[name][1]}, as `mmsparse init` writes for airborne tiles"
                 )
         for cloud in clouds:
             if cloud not in self._frames:

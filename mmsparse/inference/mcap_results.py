@@ -2,14 +2,15 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmsparse.inference.box_results import BoxFinder
 from mmsparse.inference.outputs import Outputs
-from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.prediction import Prediction
+from mmsparse.inference.results import Results
 from mmsparse.inference.sources import Source, Sources
 from mmsparse.io.ros import messages
 from mmsparse.io.ros.mcap_writer import McapWriter
@@ -19,9 +20,7 @@ from mmsparse.visualization.colours import class_colour
 CLOUDS, BOXES, WORLD, SENSOR = "/points", "/boxes", "mmsparse_world", "lidar"
 
 
-class McapResults:
-    """`results.Results` describes the methods."""
-
+class McapResults(Results):
     in_order = True
 
     def __init__(self, find: BoxFinder, outputs: Outputs, sources: Sources) -> None:
@@ -32,15 +31,6 @@ class McapResults:
             outputs.claim(sequence, self._files[sequence])
         self._open, self._lines = contextlib.ExitStack(), list[str]()
         self._sequence: Path | None = None
-
-    def suffix(self, cloud: Path) -> str:
-        return ""
-
-    def check(self, files: Mapping[Path, Path]) -> None:
-        pass
-
-    def keep(self, paths: Collection[Path]) -> None:
-        pass
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[list[str]]:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mmsparse.datasets.encoding import Encoding
-from mmsparse.datasets.tiling import Output, Piece, detect_in_tiles
 from mmsparse.graphs import GraphedCall
 from mmsparse.inference.heights import HeightCover
 from mmsparse.inference.inputs import Cloud, finite_rows, with_gaps
+from mmsparse.inference.tiling import Output, Piece, detect_in_tiles
 from mmsparse.models import Batch, Model
 
 Sample = Mapping[str, Any]  # with an `id` and (P, C) float32 `points`

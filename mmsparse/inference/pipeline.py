@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mmsparse.inference.passes import CLOUDS_A_PASS, POINTS_A_PASS
-from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.prediction import Prediction
 from mmsparse.inference.sources import Source
 from mmsparse.io import PointCloud
 

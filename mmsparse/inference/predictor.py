@@ -1,9 +1,7 @@
 """A trained model, and the way of a cloud to it and back."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import tee
 from typing import Any, NamedTuple, overload
@@ -11,11 +9,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import torch
 
-from mmsparse.datasets import rasters, tiling
-from mmsparse.datasets.blending import block_reach, label_blended, voxel_lattice
+from mmsparse.datasets import rasters
 from mmsparse.datasets.encoding import PER_CLOUD, Encoding, scaled
 from mmsparse.datasets.input_spread import WAY_OUT, InputSpread
-from mmsparse.datasets.tiling import Output, Pass
+from mmsparse.inference import tiling
+from mmsparse.inference.blending import block_reach, label_blended, voxel_lattice
 from mmsparse.inference.heights import HeightCover
 from mmsparse.inference.inputs import (
     NOISE,
@@ -28,64 +26,19 @@ from mmsparse.inference.inputs import (
 )
 from mmsparse.inference.passes import Passes, device_of, moved
 from mmsparse.inference.precision import DTypeName, choose_dtype
-from mmsparse.io import Boxes, PointCloud, read_points
+from mmsparse.inference.prediction import Prediction
+from mmsparse.inference.sensor_frame import check_sensor_frame, share_outside
+from mmsparse.inference.tiling import Output, Pass
+from mmsparse.io import PointCloud, read_points
 from mmsparse.models import Model
 from mmsparse.utils.checks import check_fraction, check_sizes
-from mmsparse.utils.columns import take_rows
+from mmsparse.utils.columns import take_rows, within_range
 from mmsparse.utils.files import StrPath
 
 Points = StrPath | PointCloud | np.ndarray | torch.Tensor
 
-MUCH_OUTSIDE, NEARLY_ALL_OUTSIDE = 0.5, 0.9  # shares of the points: to warn of, and to refuse
+MOST_UNREACHED = 0.5  # of the points, on ground that is too steep or rough for a detector
 _TELLING = 10_000  # at least half as many points of a large cloud tell its fields' units
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a model found in one cloud.
-
-    Attributes:
-        classes: The model's class names.
-        labels: int64 indices into `classes`, of each box or of each point. A row of an array
-            whose x, y or z is not finite gets -1.
-        boxes: (G, 7) float64 in the cloud's coordinates, best first; None in segmentation.
-        scores: (G,), from 0 to 1; None in segmentation.
-        velocities: (G, 2) along x and y, from a detector that has them.
-        class_values: What the training data had for each class, and -1; None in detection.
-        outside: The share of the points that a detector did not see, as they lie beside, above or
-            below its range. No object is found there.
-        confidence: (N,) float32, the probability of each point's label, from a segmentor with a
-            point branch.
-        heights: (N,) above the ground, in the unit of the cloud's z, from a model with `terrain`.
-    """
-
-    classes: tuple[str, ...]
-    labels: np.ndarray
-    boxes: np.ndarray | None = None
-    scores: np.ndarray | None = None
-    velocities: np.ndarray | None = None
-    class_values: np.ndarray | None = None
-    outside: float = 0.0
-    confidence: np.ndarray | None = None
-    heights: np.ndarray | None = None
-
-    @cached_property
-    def values(self) -> np.ndarray | None:
-        """The point labels as the training data had them; None in detection."""
-        return None if self.class_values is None else self.class_values.take(self.labels)
-
-    def from_score(self, min_score: float) -> "Prediction":
-        """Returns a detector's prediction with only the boxes that score `min_score` or more."""
-        kept = np.asarray(self.to_boxes().scores) >= min_score
-        rows = {key: getattr(self, key) for key in ("labels", "boxes", "scores", "velocities")}
-        return replace(self, **{key: one[kept] for key, one in rows.items() if one is not None})
-
-    def to_boxes(self) -> Boxes:
-        """Returns a detector's boxes, as a tracker and `write_boxes` take them."""
-        if self.boxes is None:
-            raise ValueError("this prediction has labels of points, and no boxes")
-        names = [self.classes[label] for label in self.labels]
-        return Boxes(self.boxes, names, self.scores, self.velocities)
 
 
 class Reach(NamedTuple):
@@ -107,6 +60,7 @@ class Predictor:
 
     Attributes:
         classes: The names of the labels.
+        class_values: What the training data had for each class, and then -1.
         task: "detection" or "segmentation".
     """
 
@@ -122,7 +76,7 @@ class Predictor:
         self.task = "detection" if hasattr(module, "bbox_head") else "segmentation"
         self._width = module.in_channels - 3 * encoding.room  # of a point as it is given
         self._divisors = fixed_divisors(encoding, module.in_channels)
-        self._values = np.array([*(encoding.values or range(len(self.classes))), -1])
+        self.class_values = np.array([*(encoding.values or range(len(self.classes))), -1])
         dtype = choose_dtype(dtype, device_of(module))
         self._passes = Passes(module.eval(), dtype, cuda_graph, self._divisors)
 
@@ -145,6 +99,14 @@ class Predictor:
         near = block_reach(encoding)
         return Reach(near, near + encoding.terrain * rasters.REACH / (encoding.unit or 1))
 
+    @cached_property
+    def gives_confidence(self) -> bool:
+        """Whether its point labels come with a `confidence`."""
+        # Tried on one point, as the network, its blocks and the dataset's all have a say.
+        fields = {name.lower(): np.ones(1) for name in self.encoding.fields}
+        point = PointCloud(np.ones((1, 3)), fields, np.ones(1, bool))
+        return self.predict(point, check=False).confidence is not None
+
     def in_model_units(
         self, cloud: PointCloud, divide: Mapping[str, float] | None = None
     ) -> PointCloud:
@@ -163,7 +125,7 @@ class Predictor:
         divisor = self.divisors(divide).get("xyz")
         if divisor is None or self.encoding.unit is None or cloud.units is None:
             return
-        if not np.allclose(self.encoding.factors(cloud) * divisor, 1, rtol=0.01):
+        if not np.allclose(self.encoding.factors(cloud.units) * divisor, 1, rtol=0.01):
             raise ValueError(
                 f"{name}: its coordinate system has units of {cloud.units[0]:.4g} m, and "
                 f"{cloud.units[1]:.4g} m in z, but --divide xyz={divisor:g} takes them for "
@@ -313,7 +275,7 @@ class Predictor:
             self._spread.check(xyz, fields, cloud.name)
         share = 0.0
         if self.task == "detection" and not (encoding.recentre or encoding.block_size):
-            measure = partial(check_sensor_frame, name=cloud.name) if check else _share_outside
+            measure = partial(check_sensor_frame, name=cloud.name) if check else share_outside
             share = measure(self.module, xyz)
         encoding.check_frame(xyz, cloud.name)
         return share
@@ -339,9 +301,7 @@ class Predictor:
         encoding, own = self.encoding, take_rows(cloud.xyz, wanted)
         low = own.min(0, initial=np.inf) - block_reach(encoding)
         high = own.max(0, initial=-np.inf) + block_reach(encoding)
-        rows = np.flatnonzero(
-            tiling.within_range(cloud.xyz, [*low[:2], -np.inf, *high[:2], np.inf])
-        )
+        rows = np.flatnonzero(within_range(cloud.xyz, [*low[:2], *high[:2]]))
         lattice = voxel_lattice(self.module)
         try:
             xyz, fields = encoding.above_terrain(cloud.xyz, cloud.table[:, 3:], rows, cloud.noise)
@@ -371,7 +331,7 @@ class Predictor:
         return Prediction(
             self.classes,
             with_gaps(labels, cloud.kept).reshape(cloud.shape),
-            class_values=self._values,
+            class_values=self.class_values,
             confidence=confidence,
             heights=heights,
         )
@@ -388,7 +348,7 @@ class Predictor:
             output = tiling.detect_in_tiles(xyz, origin, bounds, self.encoding.floor, cover, name)
         unreached = 1 - cover.reached.mean()
         # A range that begins above the floor is meant to leave most of a cloud out.
-        if check and bounds[2] <= 0 and unreached > MUCH_OUTSIDE:
+        if check and bounds[2] <= 0 and unreached > MOST_UNREACHED:
             raise ValueError(
                 f"{name}: {unreached:.0%} of it is too steep or rough for the model, which sees "
                 f"from {bounds[2]} to {bounds[5]} above level ground. See that z points up and has "
@@ -404,22 +364,3 @@ def _is_list_of_clouds(points: Any) -> bool:
     first = points[0] if points else ""
     is_records = isinstance(first, np.ndarray) and first.dtype.names is not None
     return is_records or isinstance(first, str | os.PathLike | PointCloud) or np.ndim(first) >= 2
-
-
-def _share_outside(model: Any, xyz: np.ndarray) -> float:
-    inside = np.count_nonzero(tiling.within_range(xyz, model.point_range))
-    return 1 - inside / len(xyz) if len(xyz) else 0.0
-
-
-def check_sensor_frame(model: Any, xyz: np.ndarray, name: str) -> float:
-    """The share of (N, 3) points outside a detector's range. Nearly all raises, and most warns."""
-    share = _share_outside(model, xyz)
-    where = f"outside the model's range, {list(model.point_range)}"
-    if share >= NEARLY_ALL_OUTSIDE:
-        raise ValueError(
-            f"{name}: {share:.0%} of its points lie {where}. The model works in its sensor's "
-            f"frame: move the cloud there, train with recentre=True, {WAY_OUT}"
-        )
-    if share > MUCH_OUTSIDE:  # without the name, so that a recording warns once
-        warnings.warn(f"over half of a cloud lies {where}; nothing is found there", stacklevel=2)
-    return share

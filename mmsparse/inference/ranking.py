@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.inference.predictor import Prediction
+from mmsparse.inference.prediction import Prediction
 from mmsparse.io.text import encode
 from mmsparse.utils.files import atomic_write
 

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from mmsparse.inference.binned_tiles import BinnedTile, BinnedTiles, check_density, one_point
+from mmsparse.inference.binned_tiles import BinnedTile, BinnedTiles, check_density
 from mmsparse.inference.bins import Area, RowFile, joined, windows
 from mmsparse.inference.pipeline import attempt
-from mmsparse.inference.predictor import Prediction, Predictor
+from mmsparse.inference.prediction import Prediction
+from mmsparse.inference.predictor import Predictor
 from mmsparse.inference.sites import find_neighbours
 from mmsparse.io import PointCloud
 from mmsparse.utils.files import blamed_on
@@ -101,8 +102,10 @@ class TileLabeller:
             for window in track(areas, first.name):
                 with muted() if len(areas) > 1 else nullcontext():
                     self._label_window(window, own, others, found)
-            blank = self._model.predict(one_point(self._model), check=False)
-            return [(t.path, _in_order(t, rows, blank)) for t, rows in zip(own, found, strict=True)]
+            return [
+                (tile.path, _in_order(tile, rows, self._model))
+                for tile, rows in zip(own, found, strict=True)
+            ]
 
     def _group(
         self, first: BinnedTile, waiting: Collection[Path]
@@ -155,7 +158,7 @@ class TileLabeller:
         return bins.as_cloud(rows), wanted, rows["place"][wanted]
 
 
-def _in_order(tile: BinnedTile, found: RowFile, blank: Prediction) -> TilePrediction:
+def _in_order(tile: BinnedTile, found: RowFile, model: Predictor) -> TilePrediction:
     """Sorts `found` back into the file's order, and takes a sample on the way."""
     step = len(found) // SAMPLE_POINTS + 1
     xyz, sampled = [np.zeros((0, 3))], [np.zeros(0, _FOUND)]
@@ -167,10 +170,10 @@ def _in_order(tile: BinnedTile, found: RowFile, blank: Prediction) -> TilePredic
         xyz.append(tile.points.rows.read(start, end)["xyz"][::step] / tile.scale)
     sample = np.concatenate(sampled)
     return TilePrediction(
-        blank.classes,
+        model.classes,
         sample["labels"],
-        class_values=blank.class_values,
-        confidence=None if blank.confidence is None else sample["confidence"],
+        class_values=model.class_values,
+        confidence=sample["confidence"] if model.gives_confidence else None,
         sample=PointCloud(np.concatenate(xyz), {}, np.ones(len(sample), bool)),
         rows=found,
     )

@@ -1,5 +1,6 @@
 """Picking and grouping rows of narrow arrays. NumPy is quickest with each column contiguous."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,3 +19,12 @@ def rows_by_key(keys: np.ndarray) -> dict[Any, np.ndarray]:
     order = np.argsort(keys, kind="stable")
     starts = np.flatnonzero(np.diff(keys[order], prepend=keys[order[:1]] - 1))
     return dict(zip(keys[order[starts]].tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def within_range(places: np.ndarray, bounds: Sequence[float] | np.ndarray) -> np.ndarray:
+    """(N,) whether each row lies from (x0, y0, z0) up to (x1, y1, z1). `bounds` may have no z."""
+    inside, axes = np.ones(len(places), bool), len(bounds) // 2
+    for axis in range(axes):
+        values = np.ascontiguousarray(places[:, axis])
+        inside &= (values >= bounds[axis]) & (values < bounds[axes + axis])
+    return inside

@@ -10,9 +10,9 @@ from mmsparse import load_model
 from mmsparse.__main__ import main
 from mmsparse.autoconfig.airborne import transforms
 from mmsparse.config.schema import build_section
-from mmsparse.datasets.blending import label_blended
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.engine import load_config
+from mmsparse.inference.blending import label_blended
 from mmsparse.io import read_points
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

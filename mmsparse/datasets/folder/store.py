@@ -18,8 +18,8 @@ import numpy as np
 from mmsparse.datasets.cache import cache_dir, fingerprint, read_cache, write_cache
 from mmsparse.datasets.folder.layout import Frame
 from mmsparse.datasets.folder.reading import Piece, Reader
-from mmsparse.datasets.tiling import within_range
 from mmsparse.io.box_json import UnknownAngleUnit
+from mmsparse.utils.columns import within_range
 
 FORMAT_VERSION = 4
 
@@ -87,7 +87,7 @@ class PieceStore:
             if number != index:
                 other = self.piece(number)
                 other.points[:, :3] += other.origin - own.origin
-                near = within_range(other.points, [*low, -np.inf, *high, np.inf])
+                near = within_range(other.points, [*low, *high])
                 yield number, own._replace(points=other.points[near], values=other.values[near])
 
     def _stored_census(self) -> Census | None:

@@ -24,6 +24,7 @@ from mmsparse.structures import (
     turn_sample,
 )
 from mmsparse.utils.checks import check_fraction, check_interval, check_point_range, check_spreads
+from mmsparse.utils.columns import within_range
 
 
 @TRANSFORMS.register_module()
@@ -103,16 +104,10 @@ class FilterRange(Transform):
         self.point_range = check_point_range(point_range)
 
     def __call__(self, sample: Sample, rng: Generator, dataset: LidarDataset) -> None:
-        take_points(sample, self._inside(sample["points"], axes=3))
+        take_points(sample, np.flatnonzero(within_range(sample["points"], self.point_range)))
         if "boxes" in sample:
-            take_boxes(sample, self._inside(sample["boxes"], axes=2))
-
-    def _inside(self, rows: np.ndarray, axes: int) -> np.ndarray:
-        inside = np.ones(len(rows), bool)
-        for axis in range(axes):
-            values = np.ascontiguousarray(rows[:, axis])
-            inside &= (values >= self.point_range[axis]) & (values < self.point_range[axis + 3])
-        return np.flatnonzero(inside)
+            x0, y0, _, x1, y1, _ = self.point_range
+            take_boxes(sample, np.flatnonzero(within_range(sample["boxes"], (x0, y0, x1, y1))))
 
 
 @TRANSFORMS.register_module()

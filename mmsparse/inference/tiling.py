@@ -112,15 +112,6 @@ def _within(places: np.ndarray, centre: np.ndarray, half: np.ndarray) -> np.ndar
     return np.asarray((np.abs(places[:, :2] - centre) <= half).all(1))
 
 
-def within_range(xyz: np.ndarray, point_range: Sequence[float] | np.ndarray) -> np.ndarray:
-    """(N,) whether each of (N, 3) points lies in a detector's range."""
-    inside = np.ones(len(xyz), bool)
-    for axis in range(3):
-        values = np.ascontiguousarray(xyz[:, axis])  # numpy is slow along a narrow array's rows
-        inside &= (values >= point_range[axis]) & (values < point_range[axis + 3])
-    return inside
-
-
 def take(output: Output, rows: np.ndarray) -> Output:
     """Those `rows` of the boxes, and of all that goes with them."""
     return {key: values[rows] for key, values in output.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmsparse.datasets.encoding import Encoding
 from mmsparse.datasets.rasters import cell_keys, keys_around
-from mmsparse.datasets.tiling import Output, Pass, Piece
+from mmsparse.inference.tiling import Output, Pass, Piece
 from mmsparse.utils.columns import rows_by_key, take_rows
 from mmsparse.utils.progress import track
 
