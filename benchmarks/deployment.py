@@ -135,7 +135,7 @@ def _held(device: str) -> Row:
 
 
 def memory(setting: Setting) -> Iterator[Row]:
-    """The demo's SECOND with coarse voxels, on the GPU if there is one. Few clouds have the same size."""
+    """The demo's SECOND with coarse voxels, on any GPU. Few clouds have the same size."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     scan, rng = setting.scans.points["full"], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -129,6 +129,7 @@ def serialise(model: Any, about: Mapping[str, Any], divisors: Divisors = ()) -> 
         program = (Segmentation if head is None else GroupedCandidates)(model, divisors)
         converted, names = _converted(program, onnx_ops.translations())
         onnx_passes.order_rows(converted.graph)
+        onnx_passes.widen_integers(converted.graph)
         if head is not None:
             onnx_passes.add_suppression(converted.graph, head.suppression(), head.score_threshold)
     onnx_passes.name_outputs(converted.graph, names)

@@ -6,7 +6,7 @@ import numpy as np
 from onnxscript import ir
 from scipy.linalg import block_diag
 
-from mmsparse.export.onnx_passes import new_value
+from mmsparse.export.onnx_passes import cast, new_value
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -23,22 +23,27 @@ _FOLLOWERS = {"Add", "Concat", "Relu", "Reshape", "Slice", "Transpose"}
 _FOLLOWERS |= {"GatherRows", "ReduceSegments", "SparseSumPool", "ToDense"}
 
 
+def _constant(graph: Any, name: str, array: np.ndarray) -> ir.Value:
+    tensor = ir.tensor(array)
+    value = new_value(name, tensor.dtype, array.shape)
+    value.const_value = tensor
+    graph.register_initializer(value)
+    return value
+
+
 def to_float16(graph: Any) -> None:
     """Runs the products in float16. Coordinates, decoding and the outputs stay in float32."""
     made: dict[ir.Value, ir.Value] = {}  # each value in the other type
 
     def as_type(value: Any, dtype: ir.DataType, user: ir.Node) -> ir.Value:
         if value.dtype != dtype and value not in made:
-            other = made[value] = new_value(
-                f"{value.name}_{dtype.name.lower()}", dtype, value.shape
-            )
+            name = f"{value.name}_{dtype.name.lower()}"
             if value.const_value is None:
-                cast = ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype)], outputs=[other])
-                graph.insert_before(user, cast)
+                graph.insert_before(user, node := cast(value, dtype, name))
+                made[value] = node.outputs[0]
             else:
                 with np.errstate(over="ignore"):  # the check of the file reports it
-                    other.const_value = ir.tensor(value.const_value.numpy().astype(np.float16))
-                graph.register_initializer(other)
+                    made[value] = _constant(graph, name, value.const_value.numpy().astype("f2"))
         return value if value.dtype == dtype else made[value]
 
     for node in list(graph):
@@ -83,7 +88,7 @@ def _branch_to(value: Any) -> list[Any]:
         nodes.insert(0, node)
         value = node.inputs[0]
     convs, channels_last = nodes[::2], list(nodes[3].attributes["perm"].value) == [0, 2, 3, 1]
-    plain = all(len(conv.inputs) == 3 and conv.attributes["group"].value == 1 for conv in convs)
+    plain = all(conv.attributes["group"].value == 1 for conv in convs)
     fixed = all(one.const_value is not None for conv in convs for one in conv.inputs[1:])
     return nodes if channels_last and plain and fixed else []
 
@@ -97,14 +102,17 @@ def _are_alike(branches: list[list[Any]]) -> bool:
     return all(kind == kinds[0] for kind in kinds)
 
 
+def _weight_and_bias(conv: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The optimiser drops a bias of zeros."""
+    weight, *bias = (one.const_value.numpy() for one in conv.inputs[1:])
+    return weight, bias[0] if bias else np.zeros(len(weight), weight.dtype)
+
+
 def _join(graph: Any, concat: Any, branches: list[list[Any]]) -> None:
     (result,) = concat.outputs
 
     def constant(name: str, array: np.ndarray) -> ir.Value:
-        value = new_value(f"{result.name}_{name}", ir.tensor(array).dtype, array.shape)
-        value.const_value = ir.tensor(array)
-        graph.register_initializer(value)
-        return value
+        return _constant(graph, f"{result.name}_{name}", array)
 
     def add(name: str, kind: str, inputs: list[ir.Value], like: Any = None) -> ir.Value:
         value = new_value(f"{result.name}_{name}", FLOAT, None)
@@ -113,7 +121,7 @@ def _join(graph: Any, concat: Any, branches: list[list[Any]]) -> None:
         return value
 
     def arrays(step: int, place: int) -> list[np.ndarray]:
-        return [nodes[step].inputs[place].const_value.numpy() for nodes in branches]
+        return [_weight_and_bias(nodes[step])[place - 1] for nodes in branches]
 
     first, _, last, transpose = branches[0]
     weight, bias = (constant(f"first_{i}", np.concatenate(arrays(0, i))) for i in (1, 2))

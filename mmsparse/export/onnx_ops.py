@@ -50,8 +50,11 @@ def _constant(numbers: Any, dtype: Any) -> Value:
     return op.Constant(value=ir.tensor(np.array(numbers, dtype)))
 
 
-def _scalar(size: Size) -> Value:
-    return _constant(size, np.int64) if isinstance(size, int) else op.Squeeze(size)
+def _count(size: Size) -> Value:
+    """One int64. Taken straight from its `Shape`, it stays on the host of a GPU."""
+    if isinstance(size, int):
+        return _constant(size, np.int64)
+    return size.producer().inputs[0] if size.producer().op_type == "Squeeze" else size
 
 
 def _offsets(offsets: Sequence[int], stride: Sequence[int]) -> Value:
@@ -97,7 +100,7 @@ def _reach_sites(
     extents = None
     if bounds:
         _require(bounds[0] == 1, "batches")
-        sizes = [op.Reshape(_scalar(size), [1, 1]) for size in bounds[1:]]
+        sizes = [op.Reshape(_count(size), [1, 1]) for size in bounds[1:]]
         extents = _int32(op.Concat(*sizes, axis=1))
     rule: dict[str, Any] = dict(stride=list(stride), divide=divide, fan_out=fan_out)
     return _node("ReachSites", coords, _offsets(offsets, stride), extents, **rule)
@@ -126,7 +129,7 @@ def _unique_coords(coords: Value) -> Value:
 
 
 def _table(table: Value, sources: Size, flipped: bool) -> Value:
-    return _node("TransposeTable", table, _scalar(sources)) if flipped else table
+    return _node("TransposeTable", table, _count(sources)) if flipped else table
 
 
 def _fused_sparse_conv(
@@ -187,7 +190,7 @@ def _segment_broadcast(
 
 
 def _segment_reduce(features: Value, ids: Value, count: Size, reduction: str = "sum") -> Value:
-    return _node("ReduceSegments", features, ids, _scalar(count), reduction=reduction)
+    return _node("ReduceSegments", features, ids, _count(count), reduction=reduction)
 
 
 def _packed_knn(k: int, xyz: Value, offset: Value, *others: None, **named: None) -> Value:
@@ -210,8 +213,8 @@ def _along_rows(reals: Value, dim: int) -> bool:
 def _topk(self: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Value:
     """ONNX Runtime's own takes a single block of a GPU for each row, however long."""
     if not largest or not _along_rows(self, dim):
-        return op.TopK(self, op.Reshape(_scalar(k), [1]), axis=dim, largest=int(largest))
-    places = _node("Largest", self, _scalar(k))
+        return op.TopK(self, op.Reshape(_count(k), [1]), axis=dim, largest=int(largest))
+    places = _node("Largest", self, _count(k))
     return op.GatherElements(self, places, axis=-1), places
 
 
@@ -223,10 +226,29 @@ def _max(self: Value, dim: int, keepdim: bool = False) -> Value:
     return found if keepdim else [op.Squeeze(part, [dim]) for part in found]
 
 
+def _of_columns(reals: Value, dims: Sequence[int]) -> bool:
+    return reals.dtype == ir.DataType.FLOAT and len(reals.shape) == 2 and list(dims) == [0]
+
+
+def _column_extremes(reals: Value, keepdim: bool, lowest: bool) -> Value:
+    """ONNX Runtime takes 6 ms of a GPU for those of a scan's x, y and z."""
+    rows = op.Transpose(reals)
+    places = _node("Largest", op.Neg(rows) if lowest else rows, _count(1))
+    return op.Reshape(op.GatherElements(rows, places, axis=1), [1, -1] if keepdim else [-1])
+
+
 def _amax(self: Value, dim: Sequence[int] = (), keepdim: bool = False) -> Value:
     if len(dim) == 1 and _along_rows(self, dim[0]):
         return _max(self, dim[0], keepdim)[0]
+    if _of_columns(self, dim):
+        return _column_extremes(self, keepdim, lowest=False)
     return op.ReduceMax(self, list(dim) or None, keepdims=int(keepdim))
+
+
+def _amin(self: Value, dim: Sequence[int] = (), keepdim: bool = False) -> Value:
+    if _of_columns(self, dim):
+        return _column_extremes(self, keepdim, lowest=True)
+    return op.ReduceMin(self, list(dim) or None, keepdims=int(keepdim))
 
 
 def _atan2(self: Value, other: Value) -> Value:
@@ -251,6 +273,7 @@ def translations() -> dict[Any, Callable[..., Value]]:
         ours.unique_coords.default: _unique_coords,
         ours.voxelize.default: _voxelize,
         aten.amax.default: _amax,
+        aten.amin.default: _amin,
         aten.max.dim: _max,
         aten.atan2.default: _atan2,
         aten.topk.default: _topk,

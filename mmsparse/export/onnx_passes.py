@@ -17,6 +17,11 @@ def new_value(name: str, dtype: ir.DataType, shape: Sequence[Any] | None) -> ir.
     return ir.Value(name=name, type=ir.TensorType(dtype), shape=known)
 
 
+def cast(value: Any, dtype: ir.DataType, name: str) -> ir.Node:
+    result = new_value(name, dtype, value.shape)
+    return ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype)], outputs=[result])
+
+
 def name_outputs(graph: Any, names: Sequence[str]) -> None:
     for node in graph:
         for value in node.outputs:
@@ -66,3 +71,22 @@ def order_rows(graph: Any) -> None:
             conv.resize_inputs(8)
             for place, result in enumerate(results, 6):
                 conv.replace_input_with(place, result)
+
+
+def widen_integers(graph: Any) -> None:
+    """Keeps on a GPU the ops that ONNX Runtime has there only for wider types than int32."""
+    wider = {"Pad": (ir.DataType.DOUBLE, (0, 2)), "GatherND": (ir.DataType.INT64, (0,))}
+    for node in [node for node in graph if node.op_type in wider]:
+        (dtype, places), (result,) = wider[node.op_type], node.outputs
+        if result.dtype != ir.DataType.INT32:
+            continue
+        for place, value in enumerate(node.inputs):
+            if place in places and value is not None:
+                widened = cast(value, dtype, f"{result.name}_from_{place}")
+                graph.insert_before(node, widened)
+                node.replace_input_with(place, widened.outputs[0])
+        users, narrowed = result.uses(), cast(result, result.dtype, f"{result.name}_int32")
+        graph.insert_after(node, narrowed)
+        result.type = ir.TensorType(dtype)
+        for user, place in users:
+            user.replace_input_with(place, narrowed.outputs[0])

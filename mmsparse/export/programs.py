@@ -87,8 +87,9 @@ def _candidates(model: VoxelDetector, voxels: Any, points: Tensor, counted: Tens
         found = model.bbox_head.find_boxes(model(voxels), model.bbox_head.candidates)
     else:
         found = model.roi_head.find_boxes(model.first_stage_of(voxels, points))
-    # With no points, the biases alone could give boxes.
-    return found._replace(scores=found.scores * (counted.sum() > 0))
+    # With no points, the biases alone could give boxes. ONNX Runtime's CUDA sum needs a value.
+    count = nn.functional.pad(counted.float(), (0, 1)).sum()
+    return found._replace(scores=found.scores * count.clamp_max(1))
 
 
 def trimmed(found: Detections) -> Boxes:
@@ -121,7 +122,8 @@ class GroupedCandidates(Program):
     def forward(self, points: Tensor) -> Boxes:
         model, (points, counted) = self.model, self.scaling(points)
         found = _candidates(model, model.voxelize_points(points), points, counted)
-        return {name: field[0] for name, field in found._asdict().items() if field is not None}
+        fields = found._asdict().items()
+        return {name: field.squeeze(0) for name, field in fields if field is not None}
 
 
 class PillarCandidates(Program):

@@ -113,8 +113,9 @@ class CoordSet:
 
     def in_use(self) -> Tensor:
         """Returns (N,) bool: false for the spare rows of a CUDA graph."""
-        rows = torch.arange(self.coords.shape[0], device=self.coords.device)
-        return rows < (self.coords.shape[0] if self.count is None else self.count)
+        if self.count is None:
+            return self.coords.new_ones(self.coords.shape[0], dtype=torch.bool)
+        return torch.arange(self.coords.shape[0], device=self.coords.device) < self.count
 
     def apply_to_rows(self, function: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
         """Returns `function(features)`, to whose weights' gradients spare rows add nothing.

@@ -235,6 +235,13 @@ def test_float16(exported, predictor, name):
     assert_nearly(runner(contents)(cloud(4001)), predictor(name).predict(cloud(4001)))
 
 
+def test_branches_without_a_bias_are_joined_too(exported):
+    model = onnx.load(exported("centerpoint"))
+    del [node for node in model.graph.node if node.op_type == "Conv"][-1].input[2]
+    joined = onnx.load_from_string(onnx_file.in_float16(model.SerializeToString()))
+    assert sum(node.op_type == "Conv" for node in joined.graph.node) == 5
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_cuda_provider(gpu, exported, predictor, name):
     provider, contents = "CUDAExecutionProvider", exported(name).read_bytes()
@@ -261,6 +268,15 @@ def test_an_overflow_in_the_first_layer_is_an_error(exported, name):
 def test_a_segmentor_refuses_too_wide_a_cloud(exported):
     with pytest.raises(Exception, match="spans over 16777216 voxels"):
         runner(exported("minkunet"))(np.float32([[0, 0, 0, 0], [1e9, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_files_avoid_what_the_cuda_provider_lacks_or_is_slow_at(exported, name):
+    graph = onnx.load(exported(name)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    held = {(node.op_type, types.get(node.output[0])) for node in graph.node}
+    assert not held & {(kind, onnx.TensorProto.INT32) for kind in ("Pad", "GatherND")}
+    assert not {kind for kind, _ in held} & {"Atan", "Loop", "Range", "ReduceMax", "ReduceMin"}
 
 
 def test_files_hold_the_pinned_nodes(exported):

@@ -99,7 +99,7 @@ std::vector<Op> feature_ops() {
       {"ToDense", {features, {"sites", kInt32, 2}}, {{"grid", kFeatures, kAny}}, to_dense},
       {"GatherRows", {features, {"rows", kInt32, kAny}}, {{"out", kFeatures, kAny}}, gather_rows},
       {"ReduceSegments",
-       {features, {"ids", kInt32, 1}, {"count", kInt64, 0, Port::OnHost}},
+       {features, {"ids", kInt32, 1}, {"count", kInt64, kAny, Port::OnHost}},
        {features},
        reduce_segments},
   };

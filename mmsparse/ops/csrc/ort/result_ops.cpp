@@ -163,7 +163,7 @@ Kernel assert_all(const Attributes& attributes) {
 std::vector<Op> result_ops() {
   const Port reals{"values", kFloat32, kAny}, integers{"values", kInt64, kAny};
   return {
-      {"Largest", {reals, {"count", kInt64, 0, Port::OnHost}}, {integers}, largest},
+      {"Largest", {reals, {"count", kInt64, kAny, Port::OnHost}}, {integers}, largest},
       {"Atan2", {{"y", kFloat32, kAny}, {"x", kFloat32, kAny}}, {reals}, angles},
       {"Suppress",
        {{"boxes", kFloat32, 3},

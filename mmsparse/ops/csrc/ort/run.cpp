@@ -122,6 +122,7 @@ void Run::become_host() {
 }
 
 int Run::count(int index) const {
+  if (input(index).numel() != 1) fail(ports_[index].name, " must be one number");
   const int64_t value = *input(index).as<int64_t>();
   if (value < 0 || value > INT_MAX / 2)
     fail(ports_[index].name, " must be 0 to ", INT_MAX / 2, ", got ", value);

@@ -43,7 +43,7 @@ class Run {
 
   // It has the port's type and number of axes, or is false if the node leaves it out.
   const Tensor& input(int index) const { return inputs_[index]; }
-  // The value of a scalar on the host, which counts something.
+  // The one value of an input on the host, which counts something.
   int count(int index) const;
 
   bool has_output(int index) const;

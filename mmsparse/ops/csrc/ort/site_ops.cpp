@@ -134,7 +134,7 @@ std::vector<Op> site_ops() {
        reach_sites},
       {"IndexSites", {sites}, {index}, index_sites},
       {"NeighbourTable", {{"queries", kInt32, 2}, sites, index, offsets}, {table}, find_neighbours},
-      {"TransposeTable", {table, {"rows", kInt64, 0, Port::OnHost}}, {table}, transpose},
+      {"TransposeTable", {table, {"rows", kInt64, kAny, Port::OnHost}}, {table}, transpose},
       {"OrderRows", {table}, {{"order", kInt32, 1}, {"tiles", kInt32, 1}}, order_rows},
       {"NearestPoints",
        {{"xyz", kFloat32, 2}},
