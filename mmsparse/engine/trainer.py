@@ -25,6 +25,7 @@ from mmsparse.engine.train_loop import TrainLoop
 from mmsparse.engine.training_data import check_same_data, describe_training_data
 from mmsparse.engine.work_dir import LATEST, link
 from mmsparse.registry import default_scope
+from mmsparse.utils.files import StrPath
 from mmsparse.visualization.curves import draw_records
 
 
@@ -42,15 +43,22 @@ class Trainer(Runner):
     """
 
     def __init__(
-        self, config: RunConfig, work_dir: Path | None = None, state: dict[str, Any] | None = None
+        self,
+        config: RunConfig,
+        work_dir: StrPath | None = None,
+        state: dict[str, Any] | None = None,
     ) -> None:
         ranks.join(config.device)
         self.superseded: list[str] = []  # checkpoints that go once the next is whole
         self._saves, self._saved = work_dir is not None, 0
+        folder = None
+        if work_dir is not None and dist.is_main_process():
+            folder = Path(work_dir).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
         with default_scope(config.default_scope):
             set_random_seed(config.seed)
             model, keys = build_section("model", config.model), expand(config, self._saves)
-            super().__init__(config, model, keys, work_dir if dist.is_main_process() else None)
+            super().__init__(config, model, keys, folder)
             self._build_loops()
             inherited = state.get("inherited", {}) if state else self._first_weights()
             self.training_data = describe_training_data(self.train_dataloader.dataset, inherited)
@@ -100,16 +108,6 @@ class Trainer(Runner):
             fitted = [fit_to_run(one, wrapper, self.max_iters) for one in keys["param_scheduler"]]
             self.param_schedulers = self.build_param_scheduler(fitted)
         wrapper.initialize_count_status(self.model, 0, self.max_iters)
-
-    @property
-    def steps_done(self) -> int:
-        """Returns the number of steps taken, which mmengine calls `iter`."""
-        return self.iter
-
-    @property
-    def total_steps(self) -> int:
-        """Returns the step at which the schedule ends. Later steps keep its last rate."""
-        return self.max_iters
 
     @property
     def graphed(self) -> Any:

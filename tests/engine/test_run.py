@@ -35,12 +35,22 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, config):
     assert evaluate_checkpoint(config(val_interval=2), tmp_path / "parts/latest.pth") == metrics
 
 
+def test_a_trainer_makes_a_work_folder_that_is_given_as_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    trainer = Trainer(detector(), "~/runs/new")
+    trainer.step()
+    trainer.save()
+    trainer.close()
+    trainer.close_log()
+    assert saved(tmp_path / "runs/new") == ["step_000001.pth"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_before_it_stops(tmp_path, unbroken, monkeypatch, number):
     step, handler = Trainer.step, signal.getsignal(number)
 
     def interrupted(self):
-        if self.steps_done == 2:
+        if self.iter == 2:
             signal.raise_signal(number)
         step(self)
 

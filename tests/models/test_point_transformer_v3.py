@@ -214,7 +214,7 @@ def test_the_shipped_recipe_has_the_rates_of_pointcept():
         twin, [0.002, 0.0002], 200, pct_start=0.04, div_factor=10, final_div_factor=100
     )
     # Theirs peaks one step sooner, which shows only while it rises.
-    for step_number in range(trainer.total_steps - 1):
+    for step_number in range(trainer.max_iters - 1):
         for ours, theirs in zip(groups, twin.param_groups, strict=True):
             if step_number == 0 or step_number >= 8:
                 assert ours["lr"] == pytest.approx(theirs["lr"], abs=0.01 * theirs["max_lr"])
