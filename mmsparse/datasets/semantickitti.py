@@ -51,6 +51,7 @@ SEQUENCES = {
     "trainval": tuple(range(11)),
     "test": tuple(range(11, 22)),
 }
+_FIRST_TELLING_ID = 30
 _UNKNOWN = -2
 _WRITTEN_IDS = {"other-vehicle": 20}  # elsewhere the first
 
@@ -159,6 +160,12 @@ class SemanticKittiDataset(LidarDataset):
         sequence, stem = frame.split("/")
         folder = self._folder / sequence
         return folder / f"velodyne/{stem}.bin", folder / f"labels/{stem}.label"
+
+
+def are_raw_ids(labels: np.ndarray) -> bool:
+    """Other data sets borrow the layout, and number their classes from 0 without its gaps."""
+    ids, known = set(np.unique(labels).tolist()), set(IGNORED_IDS).union(*RAW_IDS.values())
+    return ids <= known and max(ids, default=0) >= _FIRST_TELLING_ID
 
 
 def _choose_sequences(split: str, chosen: Sequence[int | str] | None) -> list[str]:

@@ -15,7 +15,7 @@ from mmsparse.io.text_tables import read_table
 from mmsparse.io.whole_numbers import is_whole
 from mmsparse.utils.files import StrPath
 
-POINT_LABEL_SUFFIXES = (".label", ".bin", ".npy", ".labels", ".seg", ".txt", ".csv")
+POINT_LABEL_SUFFIXES = (".label", ".bin", ".npy", ".labels", ".seg", ".txt", ".csv", ".tsv")
 """The suffixes that `read_point_labels` reads."""
 MAX_NAME_LENGTH = 256
 

@@ -7,20 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from mmsparse.datasets.folder.file_kinds import CLASS_LISTS
-from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS
+from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS, are_raw_ids
 from mmsparse.io.class_lists import ASPRS, read_class_list
 from mmsparse.io.las import is_las
 from mmsparse.visualization.nearby import readable
 from mmsparse.visualization.predictions import is_prediction
 
 NO_CLASS = ("never classified", "unlabelled")  # standard names
-_FIRST_TELLING_ID = 30  # other data sets in SemanticKITTI's layout have ids below this too
 
 
 def stated_names(classes: Sequence[str]) -> tuple[dict[int, str], list[Path]]:
     """With the file that they are from, if any."""
     path = Path(classes[0]).expanduser()
-    is_file = len(classes) == 1 and path.suffix.lower() in (".json", ".txt", ".csv")
+    is_file = len(classes) == 1 and path.suffix.lower() in (".json", ".txt", ".csv", ".tsv")
     return (read_class_list(path), [path]) if is_file else (dict(enumerate(classes)), [])
 
 
@@ -44,9 +43,7 @@ def standard_names(path: Path, field: str | None, values: np.ndarray) -> dict[in
     if field == "classification" and is_las(path):
         return {0: "never classified", **ASPRS}
     folders = [folder.name for folder in path.absolute().parents[:3]]
-    if path.suffix != ".label" or "sequences" not in folders:
+    if path.suffix != ".label" or "sequences" not in folders or not are_raw_ids(values):
         return {}
     names = dict.fromkeys(IGNORED_IDS, "unlabelled")
-    names |= {i: name for name, ids in RAW_IDS.items() for i in ids}
-    ids = set(np.unique(values).tolist())
-    return names if ids <= names.keys() and max(ids, default=0) >= _FIRST_TELLING_ID else {}
+    return names | {i: name for name, ids in RAW_IDS.items() for i in ids}

@@ -173,3 +173,10 @@ def test_labels_past_the_end_of_a_list_without_numbers(tmp_path, capsys):
         assert "label 2 is past the end" in refusal(capsys, cloud, *options)
     write(names, "1 soil\n2 roof\n")
     assert counts(shown(tmp_path, cloud)).items() >= {"soil": 1, "roof": 1}.items()
+
+
+def test_labels_and_their_names_may_be_separated_by_tabs(tmp_path):
+    cloud = write(tmp_path / "data/a.xyz", "0 0 0\n1 1 1\n2 1 0\n")
+    write(tmp_path / "data/labels/a.tsv", "id\tlabel\n0\t2\n1\t1\n2\t2\n")
+    names = write(tmp_path / "names.tsv", "id\tname\n1\tsoil\n2\troof\n")
+    assert counts(shown(tmp_path, cloud, "--classes", names)) == {"soil": 1, "roof": 2}

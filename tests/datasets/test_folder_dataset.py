@@ -212,3 +212,10 @@ def test_bad_settings(tmp_path, settings, message):
     save_csv(tmp_path / "tile.csv", xyz, label=values)
     with pytest.raises(ValueError, match=message):
         tiles(tmp_path, "train", **settings)
+
+
+def test_point_labels_may_be_separated_by_tabs(tmp_path):
+    np.save(tmp_path / "a.npy", np.eye(3))
+    (tmp_path / "a.tsv").write_text("id\tlabel\n0\t1\n1\t0\n2\t1\n")
+    dataset = FolderDataset(tmp_path, "all", ["soil", "roof"], "segmentation")
+    assert dataset[0]["point_labels"].tolist() == [1, 0, 1]
