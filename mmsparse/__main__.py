@@ -20,7 +20,7 @@ _COMMANDS = {
     "score-tracks": "score tracks against labels that have ids",
     "show": "draw a cloud with its boxes or labels",
     "export": "write a trained model as a torch.export or ONNX file",
-    "convert": "turn a checkpoint of mmdetection3d or Pointcept into one of ours",
+    "convert": "turn a checkpoint of mmdetection3d, OpenPCDet or Pointcept into one of ours",
     "ops": "list the registered ops and layers",
     "doctor": "check the installation",
     "run": "run a script that imports spconv, MinkowskiEngine or pointops on mmsparse",

@@ -15,16 +15,17 @@ from mmsparse.datasets.encoding import NORMALS, PER_CLOUD, Encoding, typical_top
 from mmsparse.datasets.folder.layout import NO_CLOUD, Frame, Layout
 from mmsparse.datasets.folder.reading import DETECTION, SEGMENTATION, Reader
 from mmsparse.datasets.folder.selection import Selection
-from mmsparse.datasets.semantickitti import IGNORED_IDS, RAW_IDS
+from mmsparse.datasets.semantickitti import are_raw_ids
 from mmsparse.io import LABEL_FIELDS, PointCloud, read_points
 from mmsparse.io.box_json import LABELCLOUD_CLASSES, labelcloud_mode
 from mmsparse.io.las import is_las
+from mmsparse.io.points import TEXT_SUFFIXES
 from mmsparse.io.whole_numbers import is_whole
 
 INPUT_FIELDS = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
 FEW_CLOUDS = 20  # with fewer, whole ones cannot be spared for validation
 PROBED_CLOUDS = 50  # looked at for a field of labels
-_UNNAMED = (".npy", ".txt", ".xyz", ".csv", ".tsv", ".asc", ".pts")  # columns may have no names
+_UNNAMED = (".npy", *TEXT_SUFFIXES)  # columns may have no names
 _LABEL_FIELD = re.compile("|".join([*LABEL_FIELDS, r"segment\d+"]))  # as ScanNet's segment20
 _UNCLASSIFIED = 1  # in LAS, where 0 is "never classified"
 RETURN_FIELDS = ("return_number", "number_of_returns")  # which mean the same in every file
@@ -131,12 +132,10 @@ def _is_labelclouds_segmentation(layout: Layout) -> bool:
 
 
 def _is_semantickitti(layout: Layout, reader: Reader) -> bool:
-    """Other data sets borrow the layout, and number their classes from 0 without its gaps."""
     frame = next(filter(reader.label_files, layout.frames), None)
     if not frame or layout.class_lists or not frame.cloud.match("sequences/*/velodyne/*.bin"):
         return False
-    values = set(np.unique(reader.point_values(frame, reader.cloud(frame))).tolist())
-    return values <= set(IGNORED_IDS).union(*RAW_IDS.values()) and max(values, default=0) >= 30
+    return are_raw_ids(reader.point_values(frame, reader.cloud(frame)))
 
 
 def _hint(layout: Layout) -> str:

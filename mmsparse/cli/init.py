@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmsparse.autoconfig.architectures import DETECTORS, SEGMENTORS, SIZES
-from mmsparse.cli.options import add_bin_width, command_parser
+from mmsparse.cli.options import add_bin_width, add_box_conventions, command_parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,8 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--size", choices=SIZES, help="of the model: for a CPU (the default), or for a GPU")
     add("--label-field", metavar="NAME", help="the field of the clouds that has the point labels")
-    add("--box-z", choices=["bottom", "centre", "center"], help="of boxes in plain text")
-    add("--yaw-unit", choices=["radians", "degrees"], help="of boxes in plain text")
+    add_box_conventions(parser)
     add("--from", dest="checkpoint", type=Path, metavar="CHECKPOINT", help="to fine-tune")
     add(
         "--sweeps",
@@ -50,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
         args.out,
         task=args.task,
         label_field=args.label_field,
-        box_z=args.box_z and args.box_z.replace("center", "centre"),
+        box_z=args.box_z,
         yaw_unit=args.yaw_unit,
         bin_width=args.bin_width,
         checkpoint=args.checkpoint,

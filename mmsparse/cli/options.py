@@ -45,6 +45,16 @@ def add_bin_width(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_box_conventions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--box-z",
+        type=lambda word: word.replace("center", "centre"),
+        choices=["bottom", "centre"],
+        help="of boxes in plain text",
+    )
+    parser.add_argument("--yaw-unit", choices=["radians", "degrees"], help="of boxes in plain text")
+
+
 def add_topic(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topic", help="of the clouds, in a recording that has several")
 

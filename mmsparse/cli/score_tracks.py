@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmsparse.cli.options import command_parser
+from mmsparse.cli.options import add_box_conventions, command_parser
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,8 +15,7 @@ def main(argv: Sequence[str]) -> int:
         "--iou", type=float, default=0.25, help="the least 3D IoU of MOTA's matches (default: 0.25)"
     )
     add("--min-score", type=float, metavar="S", help="leave out tracked boxes that score less")
-    add("--box-z", choices=["bottom", "centre"], help="of labels in plain text")
-    add("--yaw-unit", choices=["radians", "degrees"], help="of labels in plain text")
+    add_box_conventions(parser)
     args = parser.parse_args(argv)
 
     from mmsparse.evaluation import evaluate_tracks

@@ -10,6 +10,7 @@ import numpy as np
 from mmsparse.io.cloud import Columns
 from mmsparse.io.fields import AXES, COLOURS, NORMAL, field_names
 from mmsparse.io.limits import MAX_COLUMNS, blaming, check_claim, check_file
+from mmsparse.io.poses import pose_of
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
@@ -118,13 +119,11 @@ def _pose(path: Path, scan: Any) -> tuple[np.ndarray, np.ndarray]:
             return np.array(usual, np.float64)
         return np.array([_value(scan["pose"][part][name]) for name in names], np.float64)
 
-    quaternion = values("rotation", "wxyz", [1, 0, 0, 0])
+    quaternion = values("rotation", "xyzw", [0, 0, 0, 1])
     translation = values("translation", "xyz", [0, 0, 0])
     if not (abs(np.linalg.norm(quaternion) - 1) < 0.01 and np.isfinite(translation).all()):
         raise ValueError(f"{path}: damaged: a scan's pose is not a rotation and a translation")
-    w, x, y, z = quaternion / np.linalg.norm(quaternion)
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-    return np.eye(3) + 2 * w * cross + 2 * cross @ cross, translation
+    return pose_of(np.r_[translation, quaternion])[:3, :3], translation
 
 
 def _value(node: Any) -> float:

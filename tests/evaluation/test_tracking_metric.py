@@ -116,5 +116,6 @@ def test_plain_labels_must_say_what_z_is(tmp_path, capsys):
     command = ["score-tracks", str(tmp_path / "site"), str(tmp_path / "tracks")]
     assert main(command) != 0
     assert "state --box-z" in capsys.readouterr().err
-    assert main([*command, "--box-z", "centre"]) == 0
-    assert capsys.readouterr().out.splitlines()[-1].split()[:2] == ["Car", "100.00"]
+    for spelling in ("centre", "center"):
+        assert main([*command, "--box-z", spelling]) == 0
+        assert capsys.readouterr().out.splitlines()[-1].split()[:2] == ["Car", "100.00"]
