@@ -105,6 +105,7 @@ nav:
       - reference/engine.md
       - reference/checkpoints.md
       - reference/inference.md
+      - reference/export.md
       - reference/tracking.md
       - reference/io.md
       - reference/visualization.md

@@ -148,7 +148,9 @@ def mutated(node, seed):
     attributes = dict(zip(node.attributes, map(as_array, arguments[len(tensors) :]), strict=True))
     for name, value in attributes.items():
         if isinstance(value, list):
-            attributes[name] = [one for one in value if isinstance(one, int | float)]
+            numbers = [one for one in value if isinstance(one, int | float)]
+            # A grid with such an axis is valid, and takes gigabytes.
+            attributes[name] = [257 if one == 2**16 else one for one in numbers]
 
     outputs, draw = node.outputs, random.Random(seed + " node")
     if draw.random() < 0.05:
