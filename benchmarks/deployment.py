@@ -4,7 +4,8 @@ import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -92,15 +93,17 @@ def gpu_latency(setting: Setting) -> Iterator[Row]:
         yield from (_gpu_case(setting, name, folder) for name in MODELS)
 
 
-def _cpu_times(who: str, run: Callable[[np.ndarray], Any], clouds: list[np.ndarray]) -> Row:
-    """Not in turns with the other, whose idle threads would spin meanwhile."""
-    times = []
+def _cpu_times(runs: Mapping[str, Callable[[np.ndarray], Any]], clouds: list[np.ndarray]) -> Row:
+    """Medians of the wall time and of the threads' own time, without the first cloud's."""
+    times = defaultdict(list)
     for cloud in clouds:
-        starts = time.perf_counter(), time.process_time()
-        run(cloud)
-        times.append((time.perf_counter() - starts[0], time.process_time() - starts[1]))
-    wall, used = (1e3 * statistics.median(column) for column in zip(*times[1:], strict=True))
-    return {f"{who} ms": wall, f"{who} CPU ms": used}
+        for who, run in runs.items():
+            time.sleep(0.1)  # until the other's idle threads stop spinning
+            wall, used = time.perf_counter(), time.process_time()
+            run(cloud)
+            times[f"{who} ms"].append(time.perf_counter() - wall)
+            times[f"{who} CPU ms"].append(time.process_time() - used)
+    return {name: 1e3 * statistics.median(samples[1:]) for name, samples in times.items()}
 
 
 def cpu_latency(setting: Setting) -> Iterator[Row]:
@@ -110,8 +113,8 @@ def cpu_latency(setting: Setting) -> Iterator[Row]:
             model, file, clouds = _exported(CONFIGS / config, scan, folder, "cpu")
             clouds = clouds[: 1 + min(setting.repeats, 5)]
             row = {"case": name, "points": len(clouds[0]), "file MB": _megabytes(file)}
-            row |= _cpu_times("ONNX", _runner(file, "cpu", setting.cores), clouds)
-            yield row | _cpu_times("predict", model.predict, clouds)
+            runs = {"ONNX": _runner(file, "cpu", setting.cores), "predict": model.predict}
+            yield row | _cpu_times(runs, clouds)
 
 
 def sizes(_: Setting) -> Iterator[Row]:
