@@ -65,16 +65,17 @@ nav:
       - labelled_copies.md
       - viewing.md
   - Models:
+      - zoo.md
       - training.md
       - configs.md
       - fine_tuning.md
       - data.md
       - detectors.md
-      - zoo.md
       - segmentors.md
       - point_models.md
       - point_transformer_v3.md
       - extending.md
+  - Deploying:
       - deployment.md
       - ros2.md
   - Layers and ops:
@@ -88,6 +89,7 @@ nav:
       - attention.md
       - row_ops.md
       - spline.md
+  - Switching:
       - migrating.md
       - projects.md
       - performance.md
