@@ -28,6 +28,7 @@ SELF_TEST_SECONDS = 300
 DEPENDENCIES = (
     ("numpy", "numpy", "everything", True),
     ("mmengine", "mmengine", "configs and training", True),
+    ("scipy", "scipy", "datasets and tracking", True),
     ("platformdirs", "platformdirs", "files and caches", True),
     ("matplotlib", "matplotlib", "pictures", True),
     ("laspy", "laspy", "LAS and LAZ files", True),

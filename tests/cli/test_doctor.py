@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from processes import run_python
@@ -19,6 +20,12 @@ def test_a_sound_installation(capsys, monkeypatch):
     out = capsys.readouterr().out
     assert re.search(r"^ok +cpu test +sparse convolution", out, re.MULTILINE)
     assert f"{ext_loader.ext.selected_kernels()[0]} kernels" in out
+
+
+def test_every_requirement_is_examined():
+    listed = (Path(__file__).parents[2] / "requirements/runtime.txt").read_text()
+    examined = {name for _, name, _, required in doctor.DEPENDENCIES if required}
+    assert examined | {"torch"} == set(re.findall(r"^[\w-]+", listed, re.MULTILINE))
 
 
 def test_the_self_test_notices_a_wrong_kernel(device, monkeypatch):
