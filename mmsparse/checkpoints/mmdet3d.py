@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmsparse.checkpoints.class_order import reordered, their_tasks
+from mmsparse.checkpoints.contents import entry, renamed, some_keys
 from mmsparse.checkpoints.files import FORMAT
 from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
-from mmsparse.checkpoints.mmdet3d_meta import check_geometry, check_version, entry
+from mmsparse.checkpoints.mmdet3d_meta import check_geometry, check_version
 from mmsparse.compat.layouts import convert_weight, recorded_layout, weight_shape
 from mmsparse.models import AnchorHead, CenterHead, LinearHead, Model
 from mmsparse.nn.conv import Convolution
@@ -74,9 +75,7 @@ def load_mmdet3d_weights(model: Model, path: StrPath) -> None:
 
 def our_name(key: str) -> str:
     """Our name of one of their keys. One of ours stays as it is."""
-    for theirs, ours in _THEIR_NAMES:
-        key = re.sub(theirs, ours, key)
-    return key
+    return renamed(key, _THEIR_NAMES)
 
 
 def is_theirs(stored: dict[Any, Any], meta: Any) -> bool:
@@ -208,13 +207,8 @@ def _convert(model: Model, stored: dict[Any, Any], labels: list[int]) -> dict[st
     return reordered(state, head, labels)
 
 
-def some_keys(keys: list[str]) -> str:
-    return keys[0] + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
-
-
 def _their_name(key: str, tasks: list[int]) -> str:
-    for ours, theirs in _RENAMED:
-        key = re.sub(ours, theirs, key)
+    key = renamed(key, _RENAMED)
     return re.sub(r"(?<=task_heads\.)\d+", lambda found: str(tasks[int(found[0])]), key)
 
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmsparse.checkpoints.class_order import reordered, their_tasks
+from mmsparse.checkpoints.contents import entry, some_keys, tensors_in
 from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
-from mmsparse.checkpoints.mmdet3d import some_keys
-from mmsparse.checkpoints.mmdet3d_meta import entry
 from mmsparse.checkpoints.openpcdet_names import their_key
 from mmsparse.checkpoints.openpcdet_rois import rearranged
 from mmsparse.config import tree
@@ -84,9 +83,7 @@ def load_openpcdet_weights(model: Any, path: StrPath) -> None:
         kind = type(model).__name__
         raise ValueError(f"{path} is a detector of OpenPCDet's, and the config's model is a {kind}")
     contents = load_foreign_checkpoint(path)
-    stored = entry(contents, "model_state") or contents
-    items = dict.items(stored) if isinstance(stored, dict) else ()
-    weights = {str(k).removeprefix("module."): v for k, v in items if isinstance(v, Tensor)}
+    weights = tensors_in(entry(contents, "model_state") or contents, "module.")
     weights.pop("global_step", None)
     ours = [name.casefold() for name in model.classes]
     stock = (names.split() for names in _STOCK_CLASSES)

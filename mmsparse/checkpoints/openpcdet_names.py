@@ -1,10 +1,11 @@
 """OpenPCDet's name for each tensor of our detectors' parts."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from mmsparse import models
+from mmsparse.checkpoints.contents import renamed
 from mmsparse.checkpoints.openpcdet_rois import their_roi_key
 
 _BRANCHES = {"reg": "center", "height": "center_z", "heatmap": "hm"}
@@ -18,13 +19,6 @@ def their_key(model: Any, key: str) -> str:
         if kind in NAMES:
             return NAMES[kind](part, inner)
     raise ValueError(f"OpenPCDet has nothing like its {name}, a {type(part).__name__}")
-
-
-def renamed(key: str, rules: Sequence[tuple[str, Any]]) -> str:
-    """`key` after each (pattern, replacement) of `rules` in turn."""
-    for pattern, replacement in rules:
-        key = re.sub(pattern, replacement, key)
-    return key
 
 
 def _sparse_encoder(encoder: Any, key: str) -> str:

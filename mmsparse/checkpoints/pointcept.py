@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmsparse.checkpoints import pointcept_config
+from mmsparse.checkpoints.contents import entry, renamed, some_keys, tensors_in
 from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoint
-from mmsparse.checkpoints.mmdet3d import some_keys
-from mmsparse.checkpoints.mmdet3d_meta import entry
 from mmsparse.config.run_config import RunConfig, load_config
 from mmsparse.utils.files import StrPath
 
@@ -85,9 +84,7 @@ def load_pointcept_weights(model: Any, path: StrPath) -> str:
     """
     path = Path(path).expanduser()
     contents = load_foreign_checkpoint(path)
-    stored = entry(contents, "state_dict") or contents
-    items = dict.items(stored) if isinstance(stored, dict) else ()
-    weights = {str(k).removeprefix("module."): v for k, v in items if isinstance(v, Tensor)}
+    weights = tensors_in(entry(contents, "state_dict") or contents, "module.")
     _refuse_other_models(path, weights)
     theirs = pointcept_config.find(path)
     try:
@@ -125,9 +122,7 @@ def _their_name(key: str, levels: int) -> str:
         lambda found: f"{found[1]}{levels - 2 - int(found[2])}",
         key,
     )
-    for ours, theirs in _RENAMED:
-        key = re.sub(ours, theirs, key)
-    return key
+    return renamed(key, _RENAMED)
 
 
 def _convert(

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmsparse.checkpoints.mmdet3d_meta import MAX_CONFIG_LENGTH, find_values, read_config
+from mmsparse.checkpoints.config_text import MAX_CONFIG_LENGTH, read_config
+from mmsparse.checkpoints.contents import find_values
 from mmsparse.config import tree
 
 # Pointcept's defaults, for the keys that a config leaves out.

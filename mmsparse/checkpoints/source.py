@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mmsparse.checkpoints import mmdet3d, openpcdet, pointcept
+from mmsparse.checkpoints.contents import entry, tensors_in
 from mmsparse.checkpoints.files import FORMAT, load_checkpoint, samples_seen
 from mmsparse.checkpoints.foreign import load_foreign_checkpoint, pickled_texts
-from mmsparse.checkpoints.mmdet3d_meta import check_version, entry, recorded_voxel_size
+from mmsparse.checkpoints.mmdet3d_meta import check_version, recorded_voxel_size
 from mmsparse.config import schema, tree
 from mmsparse.models import Model, build_model
 from mmsparse.utils.files import StrPath
@@ -64,7 +65,7 @@ def read_source(path: StrPath) -> Source:
     contents = load_foreign_checkpoint(path)
     stored, meta = entry(contents, "state_dict"), entry(contents, "meta")
     stored = contents if stored is None else stored
-    if not (tensors := _tensors(stored)):
+    if not (tensors := tensors_in(stored)):
         raise ValueError(f"{path} holds no weights: it is no state_dict, and has none by that name")
     state = {mmdet3d.our_name(key): tensor for key, tensor in tensors.items()}
     if not mmdet3d.is_theirs(stored, meta):
@@ -99,14 +100,9 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def _tensors(stored: Any) -> dict[str, Tensor]:
-    items = dict.items(stored) if isinstance(stored, dict) else ()
-    return {str(key): value for key, value in items if isinstance(value, Tensor)}
-
-
 def _read_ours(path: Path) -> Source:
     contents = load_checkpoint(path)
-    state, config = _tensors(contents["state_dict"]), contents["config"]
+    state, config = tensors_in(contents["state_dict"]), contents["config"]
     settings = tree.resolve(config, config)
     section, trained_on = settings.get("model"), samples_seen(contents)
     try:
