@@ -51,7 +51,7 @@ def detector_parts(choice: Choice, cell: float, max_boxes: int, moving: bool) ->
     """The parts of a `VoxelDetector` whose map has cells `cell` wide."""
     limits = {"candidates": 10 * max_boxes, "max_boxes": max_boxes}
     centres = {"channels": choice.by_size(32, 64), "velocity": moving, **limits}
-    anchors = dict(type="AnchorHead", anchors={}, centred=True, own_class_only=True, **limits)
+    anchors = dict(type="AnchorHead", anchors={}, centred=True, own_class_only=True)
     # Scores go by overlap here, not by a near centre, so boxes weigh more than they were published.
     match choice.name:
         case "voxelnext":
@@ -69,7 +69,7 @@ def detector_parts(choice: Choice, cell: float, max_boxes: int, moving: bool) ->
         case "voxel_rcnn" | "pv_rcnn":
             stage = _second_stage(choice, cell) | limits | {"proposals": max_boxes}
             return _dense_parts(choice) | {"bbox_head": anchors, "roi_head": stage}
-    return _dense_parts(choice) | {"bbox_head": anchors}
+    return _dense_parts(choice) | {"bbox_head": anchors | limits}
 
 
 def query_count(max_boxes: int) -> int:

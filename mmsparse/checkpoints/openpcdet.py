@@ -16,7 +16,7 @@ from mmsparse.checkpoints.foreign import has_foreign_key, load_foreign_checkpoin
 from mmsparse.checkpoints.openpcdet_names import their_key
 from mmsparse.checkpoints.openpcdet_rois import rearranged
 from mmsparse.config import tree
-from mmsparse.config.run_config import RunConfig, load_config
+from mmsparse.config.run_config import RunConfig, load_config, unread_keys
 from mmsparse.models import CenterHead, TransFusionHead, VoxelDetector
 from mmsparse.nn.conv import Convolution
 from mmsparse.utils.files import StrPath
@@ -66,6 +66,7 @@ def config_for_openpcdet(config: RunConfig) -> RunConfig:
         key: value
         for key, value in wanted.items()
         if not any(f"{given}.".startswith(f"{key}.") for given in config.overridden)
+        and key not in unread_keys(config.model)
     }
     if changes:
         listed = ", ".join(f"{key}={value}" for key, value in changes.items())

@@ -173,9 +173,21 @@ def load_config(
         raise ValueError("the config has no model")
     settings = {name: tree.resolve(source[name], source) for name in _SETTINGS if name in source}
     schema.check_arguments(RunConfig, settings, "")
+    for key in unread_keys(settings["model"]):
+        if key in overrides:
+            instead = key.replace("bbox_head", "roi_head")
+            raise ValueError(f"{key} has no effect before a second stage: set {instead}")
     if settings.get("custom_imports"):
         _import_named(settings["custom_imports"])
     return RunConfig(source, frozenset(overrides), **settings)
+
+
+def unread_keys(model: Mapping[str, Any]) -> list[str]:
+    """The dotted keys that `model` may inherit, but whose namesakes in its second stage count."""
+    if tree.at(model, "roi_head.type") != "GridRoIHead":
+        return []
+    limits = "candidates", "score_threshold", "nms_iou", "max_boxes"
+    return [f"model.bbox_head.{name}" for name in limits]
 
 
 def _import_named(custom_imports: Any) -> None:

@@ -62,7 +62,10 @@ def load_model(
     encoding = schema.encoding_of(dataset, module)
     if vote:
         if getattr(module, "test_augmentation", None) is None:
-            raise ValueError("voting needs a config with model.test_augmentation")
+            raise ValueError(
+                "voting needs model.test_augmentation: add that to a copy of the run's config.py, "
+                "and give it as the config (--config)"
+            )
         directions = direction_columns(encoding.fields, dataset.get("vectors", ()))
         module.voting = Field("point", directions)
     dtype = choose_dtype(dtype, target, trained_dtype(settings, contents))

@@ -278,3 +278,10 @@ def test_graphed_steps_follow_eager_ones(gpu, monkeypatch, config, amp):
 def test_the_stock_models_can_be_graphed(name):
     with torch.device("meta"):
         assert graph_obstacle(MODELS.build(load_config(name).model)) is None
+
+
+@pytest.mark.parametrize("name", ["candidates", "score_threshold", "nms_iou", "max_boxes"])
+def test_overriding_a_limit_of_the_first_stage_names_the_one_that_counts(name):
+    with pytest.raises(ValueError, match=f"set model.roi_head.{name}"):
+        load_config("voxel_rcnn_kitti", {f"model.bbox_head.{name}": 1})
+    assert load_config("second_kitti", {f"model.bbox_head.{name}": 1}).model["bbox_head"][name] == 1
