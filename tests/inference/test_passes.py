@@ -53,7 +53,8 @@ def assert_same(got, want, tolerance=2e-3, share=0.98):
         assert (got["labels"] == want["labels"]).sum() >= (1 + 9 * share) / 10 * len(got["labels"])
         return
     rows = [np.c_[one["boxes"][:, :6], one["scores"], one["labels"]] for one in (got, want)]
-    distances = np.abs(rows[0][:, None] - rows[1]).max(2)
+    # Untrained sizes can reach 100 km, where float32 has no millimetres.
+    distances = (np.abs(rows[0][:, None] - rows[1]) / np.maximum(np.abs(rows[1]) / 10, 1)).max(2)
     for axis in (0, 1):
         nearest = distances.min(axis, initial=np.inf)
         assert (nearest < tolerance).sum() >= share * len(nearest)
