@@ -32,7 +32,12 @@ CASES = {  # our config: OpenPCDet's model, the scan, and the batch size of both
 }
 
 
+@torch.no_grad()
 def _save(detector: Detector, path: Path) -> None:
+    for name, weight in detector.model.named_parameters():
+        # Or VoxelNeXt's untrained boxes are kilometres long, or so high up that it drops them.
+        if ".dim.1." in name or ".center_z.1." in name:
+            weight.mul_(0.1)
     detector.fit_norms()
     torch.save({"model_state": detector.model.state_dict()}, path)
 
@@ -87,8 +92,7 @@ def compare(
     predict["boxes"] = len(found)
     if process is not None:
         calls["spconv ms"] = lambda i: process.call(_their_boxes, clouds[i % len(clouds)]).result()
-        # Untrained sizes reach many kilometres, so only x and y are compared.
-        ours, theirs = (boxes[:, :2] for boxes in (found, calls["spconv ms"](0)))
+        ours, theirs = (boxes[:, [0, 1, 3, 4, 5]] for boxes in (found, calls["spconv ms"](0)))
         predict["share within 0.05"] = share_matched(ours, theirs, 0.05)
     for index in range(len(clouds) if device == "cuda" else 0):  # the graphs grow to fit each
         calls["mmsparse ms"](index), calls["float32 ms"](index)
