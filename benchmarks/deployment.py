@@ -1,4 +1,4 @@
-"""ONNX files in ONNX Runtime beside `predict`: latency, size on disk, and lasting memory."""
+"""Exported files beside `predict`: latency, size on disk, and memory over many calls."""
 
 import resource
 import statistics
@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from .jobs import CONFIGS
 from .models import NETWORKS, SpconvLayers
 from .networks import NetworkStep
 from .predict import CLOUDS, save_seeded
+from .predict import MODELS as PREDICTED
 from .setting import Setting
 from .timing import Row, wall_ms
 
@@ -32,18 +34,24 @@ MODELS = {  # the config, and the scan
     "MinkUNet34": ("minkunet/minkunet34_semantickitti.py", "full"),
     "PointPillars": ("pointpillars/pointpillars_kitti.py", "front"),
 }
+ONLY_PT2 = {
+    "Voxel R-CNN": ("voxel_rcnn/voxel_rcnn_kitti.py", "front"),
+    "PV-RCNN": ("pv_rcnn/pv_rcnn_kitti.py", "front"),
+    **{name: PREDICTED[name] for name in ("Point Transformer V3", "Point Transformer")},
+    **{name: PREDICTED[name] for name in ("Stratified", "PAConv")},
+}
 CUDA = ("CUDAExecutionProvider", {"prefer_nhwc": 1})
 CALLS, SETTLED = 10_000, 1000
 
 
 def _exported(
-    config: Path, scan: np.ndarray, folder: str, device: str, **overrides: Any
-) -> tuple[Predictor, Path, list[np.ndarray]]:
-    """A seeded model on `device`, its file for that device, and clouds for both."""
-    checkpoint, file = Path(folder, "model.pth"), Path(folder, "model.onnx")
+    config: Path, scan: np.ndarray, file: Path, device: str, **overrides: Any
+) -> tuple[Predictor, list[np.ndarray]]:
+    """A seeded model on `device`, and clouds for it. Writes its `file` for that device."""
+    checkpoint = file.with_suffix(".pth")
     clouds = save_seeded(config, scan, checkpoint, **overrides)
     write(load_model(checkpoint, device="cpu"), file, float16=device == "cuda")
-    return load_model(checkpoint, device=device), file, clouds
+    return load_model(checkpoint, device=device), clouds
 
 
 def _runner(file: Path, device: str, threads: int) -> Callable[[np.ndarray], Any]:
@@ -57,6 +65,11 @@ def _runner(file: Path, device: str, threads: int) -> Callable[[np.ndarray], Any
     if session.get_providers()[0] != provider[0]:
         raise RuntimeError("ONNX Runtime has no CUDA provider: pip install onnxruntime-gpu")
     return lambda points: session.run(None, {"points": points})
+
+
+def _program(file: Path) -> Callable[[np.ndarray], Any]:
+    module = torch.export.load(file).module()
+    return lambda points: module(torch.from_numpy(points))
 
 
 def _megabytes(*files: Any) -> float:
@@ -73,7 +86,8 @@ def _spconv_backbone_ms(setting: Setting, name: str) -> float:
 
 def _gpu_case(setting: Setting, name: str, folder: str) -> Row:
     config, view = MODELS[name]
-    model, file, clouds = _exported(CONFIGS / config, setting.scans.points[view], folder, "cuda")
+    file = Path(folder, "model.onnx")
+    model, clouds = _exported(CONFIGS / config, setting.scans.points[view], file, "cuda")
     run = _runner(file, "cuda", 1)
     for cloud in clouds:
         model.predict(cloud), run(cloud)
@@ -106,15 +120,15 @@ def _cpu_times(runs: Mapping[str, Callable[[np.ndarray], Any]], clouds: list[np.
     return {name: 1e3 * statistics.median(samples[1:]) for name, samples in times.items()}
 
 
-def cpu_latency(setting: Setting) -> Iterator[Row]:
+def cpu_latency(models: Mapping[str, Any], suffix: str, setting: Setting) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, setting.threads(setting.cores):
-        for name, (config, view) in MODELS.items():
-            scan = setting.scans.points[view]
-            model, file, clouds = _exported(CONFIGS / config, scan, folder, "cpu")
+        for name, (config, view) in models.items():
+            file = Path(folder, "model" + suffix)
+            model, clouds = _exported(CONFIGS / config, setting.scans.points[view], file, "cpu")
             clouds = clouds[: 1 + min(setting.repeats, 5)]
+            run = _program(file) if suffix == ".pt2" else _runner(file, "cpu", setting.cores)
             row = {"case": name, "points": len(clouds[0]), "file MB": _megabytes(file)}
-            runs = {"ONNX": _runner(file, "cpu", setting.cores), "predict": model.predict}
-            yield row | _cpu_times(runs, clouds)
+            yield row | _cpu_times({"file": run, "predict": model.predict}, clouds)
 
 
 def sizes(_: Setting) -> Iterator[Row]:
@@ -142,8 +156,8 @@ def memory(setting: Setting) -> Iterator[Row]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     scan, rng = setting.scans.points["full"], np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        config = CONFIGS / "demo/second_simulated.py"
-        _, file, _ = _exported(config, scan, folder, device, voxel_size=[0.4, 0.4, 0.4])
+        config, file = CONFIGS / "demo/second_simulated.py", Path(folder, "model.onnx")
+        _exported(config, scan, file, device, voxel_size=[0.4, 0.4, 0.4])
         run = _runner(file, device, setting.cores)
     row: Row = {"case": device}
     for call in range(1, CALLS + 1):
@@ -154,4 +168,9 @@ def memory(setting: Setting) -> Iterator[Row]:
 
 
 GPU_SUITES = {"onnx-gpu": gpu_latency}
-CPU_SUITES = {"onnx-cpu": cpu_latency, "onnx-sizes": sizes, "onnx-memory": memory}
+CPU_SUITES = {
+    "onnx-cpu": partial(cpu_latency, MODELS, ".onnx"),
+    "pt2-cpu": partial(cpu_latency, ONLY_PT2, ".pt2"),
+    "export-sizes": sizes,
+    "onnx-memory": memory,
+}

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from processes import run_python
 from project_files import ROOT, doc_examples
 from toy_checkpoints import WITH_SHAPES, cloud, save_lively
@@ -277,6 +278,20 @@ def test_files_avoid_what_the_cuda_provider_lacks_or_is_slow_at(exported, name):
     held = {(node.op_type, types.get(node.output[0])) for node in graph.node}
     assert not held & {(kind, onnx.TensorProto.INT32) for kind in ("Pad", "GatherND")}
     assert not {kind for kind, _ in held} & {"Atan", "Loop", "Range", "ReduceMax", "ReduceMin"}
+
+
+@pytest.mark.parametrize(("shape", "count"), [((500, 3), 1), ((3, 999), 1), ((2, 3, 400), 77)])
+def test_largest_equals_a_stable_sort(shape, count):
+    values = np.random.default_rng(0).choice(
+        np.float32([-np.inf, -2, -0.0, 0, 1e-40, 3, np.inf, np.nan]), shape
+    )
+    graph = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 18, "mmsparse": 1]>
+        largest (float{list(shape)} points) => (int64{[*shape[:-1], count]} places)
+        <int64 count = {{{count}}}> {{ places = mmsparse.Largest <version = 1> (points, count) }}"""
+    )
+    want = torch.from_numpy(values).argsort(dim=-1, descending=True, stable=True)[..., :count]
+    np.testing.assert_array_equal(runner(graph.SerializeToString())(values)["places"], want)
 
 
 def test_files_hold_the_pinned_nodes(exported):
