@@ -12,7 +12,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("checkpoint", type=Path, help="a .pth file")
     add("output", type=Path, help="a .pt2 or .onnx file")
-    add("--config", type=Path, help="in place of the checkpoint's own, or for mmdetection3d's")
+    add("--config", type=Path, help="in place of its own, or for mmdetection3d's or OpenPCDet's")
     add("--device", default="cpu", help="that a .pt2 file loads onto: cpu (default), cuda, cuda:N")
     add(
         "--dtype",
