@@ -163,6 +163,15 @@ def mutated(node, seed):
     return Node(node.op, inputs, outputs, attributes), text
 
 
+def halved(node):
+    """Each axis of each input cut in turn, which random mutations may miss."""
+    for place, values in enumerate(node.inputs):
+        for axis, size in enumerate(values.shape):
+            inputs = list(node.inputs)
+            inputs[place] = values.take(range(size // 2), axis)
+            yield node._replace(inputs=inputs), f"half of axis {axis} of input {place}"
+
+
 @pytest.fixture
 def provider(device):
     if f"{device.upper()}ExecutionProvider" not in onnxruntime.get_available_providers():
@@ -182,9 +191,10 @@ def test_every_op_has_a_valid_node():
 @pytest.mark.parametrize("op", OPS)
 def test_mutated_nodes_run_or_are_refused(op, provider, tmp_path_factory):
     nodes, returned = [node for node in valid_nodes() if node.op == op], 0
+    numbers = range(math.ceil(CALLS * SCALE))
+    mutants = (mutated(nodes[i % len(nodes)], f"{SEED} {op} {i}") for i in numbers)
     with announcer(tmp_path_factory.getbasetemp()) as announce:
-        for number in range(math.ceil(CALLS * SCALE)):
-            node, text = mutated(nodes[number % len(nodes)], f"{SEED} {op} {number}")
+        for number, (node, text) in enumerate(itertools.chain(mutants, *map(halved, nodes))):
             announce(text := f"{op}, call {number} of seed {SEED}, {text}")
             try:
                 run(node, provider)
