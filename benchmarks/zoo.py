@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ def measure(config: str, setting: Setting) -> Row:
         if hasattr(part, "score_threshold"):
             part.score_threshold = 0.0  # barely trained, it would leave NMS nothing to do
     encoding = Encoding({"intensity": 1}, zeros=model.in_channels - 4)
-    dtype = run.amp if run.amp and device == "cuda" else "float32"
+    dtype: Any = run.amp if run.amp and device == "cuda" else "float32"
     predictor, clouds = Predictor(model, encoding, dtype=dtype), varied(scan, model.in_channels)
     clouds.sort(key=len, reverse=True)  # the first sizes the graph
     call = {"predict ms": lambda i: predictor.predict(clouds[i % len(clouds)], check=False)}

@@ -83,9 +83,12 @@ int main(int argc, char** argv) try {
   const auto about =
       session.GetModelMetadata().LookupCustomMetadataMapAllocated("mmsparse.json", allocator);
   if (!about) throw std::runtime_error(paths[1] + " was not written by mmsparse export");
-  if (std::string(about.get()).find("\"max_in_group\":") != std::string::npos)
+  const std::string json = about.get();
+  std::cerr << json << '\n';
+  if (json.find("\"max_in_group\":") != std::string::npos)
     throw std::runtime_error(paths[1] + " is standard ONNX, which leaves NMS to the caller");
-  std::cerr << about.get() << '\n';
+  if (json.find("\"steps\": []") == std::string::npos)
+    throw std::runtime_error(paths[1] + " needs the steps above: add them to this program");
 
   for (size_t i = 2; i < paths.size(); ++i) print(paths[i], predict(session, paths[i]));
 } catch (const std::exception& error) {

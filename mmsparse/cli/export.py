@@ -45,6 +45,8 @@ def main(argv: Sequence[str]) -> int:
     counts = ", ".join(map(str, CHECKED_POINTS))
     print(f"Wrote {output}, which agrees with the checkpoint on clouds of {counts} points.")
     print(f"It takes float32 points with the columns {', '.join(about['columns'])}.")
+    for name, top in about["typical_tops"].items():
+        print(f"In training, {name} went up to about {top:g}. The file does not check its scale.")
     for step in about["steps"]:
         print(f"- {step}")
     if "nms" in about:

@@ -9,6 +9,7 @@ from mmsparse.datasets.sweeps import MAX_AGE
 from mmsparse.datasets.terrain import NEARBY
 from mmsparse.inference import tiling
 from mmsparse.inference.blending import WIDER, voxel_lattice
+from mmsparse.inference.inputs import noise_classes
 from mmsparse.io.poses import SECOND
 from mmsparse.models import VoxelDetector
 
@@ -23,6 +24,12 @@ def steps(model: Any, encoding: Encoding, divisors: Mapping[str, float | str]) -
         )
     if encoding.unit:
         yield f"Convert x, y and z to units of {encoding.unit} m."
+    if encoding.skip_noise:
+        classes = "".join(f" or of class {value}" for value in noise_classes(encoding))
+        yield (
+            f"Find lowest points and the ground without the points that are withheld{classes}. "
+            "They stay in the cloud."
+        )
     for name, divisor in divisors.items():
         if divisor == PER_CLOUD:
             yield (
@@ -36,7 +43,10 @@ def steps(model: Any, encoding: Encoding, divisors: Mapping[str, float | str]) -
                 f"metre within {NEARBY} m in x and y."
             )
     if encoding.terrain:
-        yield "Replace z by its height above the ground, as mmsparse.datasets.terrain.measure does."
+        yield (
+            "Replace z by its height above the ground, as mmsparse.datasets.terrain.measure does. "
+            "That needs Python and torch. With another ground filter, some labels will differ."
+        )
 
     if encoding.block_overlap:
         yield from _blended_blocks(model, encoding)
@@ -69,15 +79,15 @@ _FLOOR = (
 
 
 def _above_floor(encoding: Encoding, subtraction: str) -> Iterator[str]:
-    yield subtraction
     if encoding.skip_pits:
         yield (
-            f"Leave pits out of a percentile of z. Lay {CELLS} x {CELLS} cells from the 1st to the "
-            "99th percentiles of x and y, and put each point in the nearest. A cell's ground is "
-            f"the z that has {STRAY_SHARE:.0%} of its points below it, rounded down. With the "
-            "grounds' quartiles q1 and q3, a pit lies below q1 - 1.5 (q3 - q1) - 1% of the "
-            "longer side of that map."
+            f"Leave pits out of the next step's percentile of z. Lay {CELLS} x {CELLS} cells from "
+            "the 1st to the 99th percentiles of x and y, and put each point in the nearest. Of a "
+            f"cell's n heights in rising order, its ground is number floor({STRAY_SHARE} n), from "
+            "0. With the grounds' quartiles q1 and q3, a point is in a pit if it lies below "
+            "q1 - 1.5 (q3 - q1) - 1% of the longer side of that map."
         )
+    yield subtraction
 
 
 def _columns(size: float, margin: float) -> str:
@@ -130,8 +140,9 @@ def _detection(model: VoxelDetector, encoding: Encoding) -> Iterator[str]:
         yield "Add what you subtracted to the boxes."
     if encoding.block_size or encoding.recentre:
         yield (
-            f"The file sees only the range {list(model.point_range)}. Give any ground that lies "
-            "beside, above or below it again, measured from a place on that ground."
+            f"The file sees only the range {list(model.point_range)}. For objects beside, above or "
+            "below it, run it again from an origin on the ground there, and suppress the boxes "
+            f"of all runs as one, by class, above a BEV IoU of {tiling.SEAM_IOU}."
         )
 
 

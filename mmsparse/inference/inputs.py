@@ -85,11 +85,13 @@ def noise_of(cloud: PointCloud, encoding: Encoding) -> np.ndarray | None:
     withheld = encoding.withheld(cloud)
     if withheld is None or "classification" not in cloud.fields:
         return withheld
-    # A value that the model predicts is a label, and no input.
+    return withheld | np.isin(cloud.fields["classification"], noise_classes(encoding))
+
+
+def noise_classes(encoding: Encoding) -> list[int]:
+    """LAS's classes of noise, but for those that the model predicts: a label is no input."""
     labels = {*(encoding.values or ()), *(value for value, _ in encoding.merged)}
-    return withheld | np.isin(
-        cloud.fields["classification"], list({LOW_NOISE, HIGH_NOISE} - labels)
-    )
+    return sorted({LOW_NOISE, HIGH_NOISE} - labels)
 
 
 def as_cloud(

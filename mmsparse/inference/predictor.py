@@ -72,7 +72,7 @@ class Predictor:
         dtype: DTypeName = None,
         cuda_graph: bool = True,
     ) -> None:
-        self.classes, self.encoding, self._spread = module.classes, encoding, spread
+        self.classes, self.encoding, self.spread = module.classes, encoding, spread
         self.task = "detection" if hasattr(module, "bbox_head") else "segmentation"
         self._width = module.in_channels - 3 * encoding.room  # of a point as it is given
         self._divisors = fixed_divisors(encoding, module.in_channels)
@@ -265,14 +265,14 @@ class Predictor:
                 f"{cloud.name}: so far from the origin, float32 has rounded its points to "
                 f"{cloud.rounding:.2g}. Give the original coordinates as float64, {WAY_OUT}"
             )
-        if check and self._spread:
+        if check and self.spread:
             fields = {
                 place: (name, scaled(values, self._divisors[3 + place]))
                 for place, (name, values) in encoding.magnitudes(
                     table[:: len(table) // _TELLING + 1, 3:]
                 ).items()
             }
-            self._spread.check(xyz, fields, cloud.name)
+            self.spread.check(xyz, fields, cloud.name)
         share = 0.0
         if self.task == "detection" and not (encoding.recentre or encoding.block_size):
             measure = partial(check_sensor_frame, name=cloud.name) if check else share_outside

@@ -200,6 +200,7 @@ def test_the_description(exported, folder):
         "values": [0, 1, 2],
         "columns": ["x", "y", "z", "intensity"],
         "divisors": {"intensity": 1},
+        "typical_tops": {},
         "origin": "sensor",
         "block_size": None,
         "steps": [],

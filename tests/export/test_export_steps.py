@@ -16,6 +16,7 @@ from toy_configs import pointpillars, segmentor
 
 from mmsparse import load_model
 from mmsparse.datasets.encoding import Encoding, scaled
+from mmsparse.datasets.input_spread import InputSpread
 from mmsparse.datasets.terrain import measure
 from mmsparse.export.check import check
 from mmsparse.export.description import describe
@@ -90,7 +91,7 @@ class Caller:
     def lowest(self, points):
         """The 2nd percentile of z."""
         z = points[:, 2]
-        if self.step("Leave pits out of a percentile of z. Lay 10 x 10 cells"):
+        if self.step("Leave pits out of the next step's percentile of z. Lay 10 x 10 cells"):
             low, high = np.percentile(points[:, :2], [1, 99], axis=0)
             cells = np.floor((points[:, :2] - low) / (high - low) * 10).clip(0, 9) @ [10, 1]
             heights = [np.sort(z[cells == cell]) for cell in set(cells)]
@@ -227,6 +228,25 @@ def test_the_steps_ask_for_the_sweeps_of_the_training(module):
     about = describe(Predictor(module("detector"), Encoding(zeros=1, sweeps=4)))
     assert about["columns"] == ["x", "y", "z", "zero"]
     assert Caller(about, None).step("Append the # sweeps before the cloud") == [4]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [((1, 2, 6), " or of class 7 or of class 18."), ((1, 2, 7), " or of class 18.")],
+)
+def test_the_steps_name_the_noise_that_the_ground_is_found_without(module, values, named):
+    tiles = dict(block_size=4, block_overlap=1.5, unit=1, terrain=True, values=values)
+    for skip_noise in (True, False):
+        encoding = Encoding({"intensity": "local"}, skip_noise=skip_noise, **tiles)
+        about = describe(Predictor(module("points"), encoding))
+        assert bool(Caller(about, None).step(f"points that are withheld{named}")) == skip_noise
+
+
+@pytest.mark.parametrize(("divisor", "tops"), [(255, {"intensity": 204}), ("cloud", {})])
+def test_a_file_says_how_large_its_fields_were_in_training(module, divisor, tops):
+    spread = InputSpread(None, [[0.5, 0.8, 0.9]])
+    predictor = Predictor(module("voxels"), Encoding({"intensity": divisor}), spread)
+    assert describe(predictor)["typical_tops"] == tops
 
 
 def test_the_graphs_percentile_is_numpys():

@@ -214,6 +214,16 @@ def test_the_cpp_example_names_a_scan_that_it_cannot_read(cpp_example, exported,
         assert scan in done.stderr and cause in done.stderr
 
 
+def test_the_cpp_example_refuses_a_model_with_steps_left(cpp_example, exported, tmp_path):
+    model = onnx.load(exported("second"))
+    (about,) = (entry for entry in model.metadata_props if entry.key == "mmsparse.json")
+    about.value = about.value.replace('"steps": []', '"steps": ["Subtract the floor."]')
+    onnx.save(model, tmp_path / "floor.onnx")
+    cloud(100).tofile(tmp_path / "scan.bin")
+    done = cpp_example(tmp_path / "floor.onnx", tmp_path / "scan.bin")
+    assert (done.returncode, done.stdout) == (1, "") and "Subtract the floor." in done.stderr
+
+
 @pytest.mark.parametrize("name", ["centerpoint", "minkunet"])
 def test_threads_share_a_session_and_its_pool(exported, name):
     clouds = [cloud(count) for count in (5000, 10, 3000, 0)] * 3
