@@ -23,6 +23,7 @@ STEPS = {
     "RandomChoice": dict(transforms=[dict(type="RandomRotate"), dict(type="ShufflePoints")]),
     "RandomFlip": dict(x=0.5),
     "RandomRotate": {},
+    "RandomShift": {},
     "RandomThin": dict(least=0.5),
     "RandomScale": dict(scale_range=(0.5, 2)),
     "ShufflePoints": {},

@@ -19,6 +19,7 @@ from mmsparse.checkpoints.files import save_checkpoint
 from mmsparse.checkpoints.foreign import load_foreign_checkpoint
 from mmsparse.config.stored import load_stored_config, write_config
 from mmsparse.engine import Trainer, load_checkpoint, load_config
+from mmsparse.export.description import describe
 
 RELEASED = Path(__file__).with_name("released")
 SECOND = RELEASED / "second_v1.pth"
@@ -135,7 +136,7 @@ HOSTILE = {
 def test_no_command_runs_or_imports_what_a_checkpoint_names(tmp_path, monkeypatch, kind):
     Path("planted.py").write_text("import os\nos.mkdir('ran')\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("mmsparse.export.write.write", lambda *_: {"columns": [], "steps": []})
+    monkeypatch.setattr("mmsparse.export.write.write", lambda model, *_: describe(model))
     contents, path = load_checkpoint(SECOND), "run/step_000003.pth"
     HOSTILE[kind](contents["config"])
     save_checkpoint(Path(path), contents)
