@@ -17,6 +17,7 @@ import torch
 
 from mmsparse.__main__ import main
 from mmsparse.checkpoints.files import save_checkpoint
+from mmsparse.config.run_config import unread_keys
 from mmsparse.config.schema import build_section
 from mmsparse.datasets.input_spread import InputSpread
 from mmsparse.engine import load_config
@@ -55,9 +56,9 @@ def varied(scan: np.ndarray, width: int) -> list[np.ndarray]:
 
 def save_seeded(config: Path, scan: np.ndarray, path: Path, **overrides: Any) -> list[np.ndarray]:
     """Saves a checkpoint with random weights whose norms suit the scan. Returns clouds for it."""
-    detects = "bbox_head" in load_config(config).model
-    # Untrained, a detector would leave NMS nothing to do.
-    overrides |= {"model.bbox_head.score_threshold": 0.0} if detects else {}
+    section, threshold = load_config(config).model, "model.bbox_head.score_threshold"
+    if "bbox_head" in section and threshold not in unread_keys(section):
+        overrides[threshold] = 0.0  # untrained, a detector would leave NMS nothing to do
     run = load_config(config, overrides)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_map
 from toy_checkpoints import cloud, save_lively
 from toy_configs import pv_rcnn, voxel_rcnn
 
+from benchmarks.predict import save_seeded
 from mmsparse import load_model
 from mmsparse.checkpoints.transfer import transfer_weights
+from mmsparse.config.stored import write_config
 from mmsparse.engine import Trainer, load_config
 from mmsparse.export import onnx_file, pt2_file
 from mmsparse.export.check import check
@@ -285,3 +287,9 @@ def test_overriding_a_limit_of_the_first_stage_names_the_one_that_counts(name):
     with pytest.raises(ValueError, match=f"set model.roi_head.{name}"):
         load_config("voxel_rcnn_kitti", {f"model.bbox_head.{name}": 1})
     assert load_config("second_kitti", {f"model.bbox_head.{name}": 1}).model["bbox_head"][name] == 1
+
+
+def test_the_benchmarks_can_seed_a_detector_with_two_stages(tmp_path):
+    config = write_config(tmp_path, voxel_rcnn())
+    save_seeded(config, cloud(2000), tmp_path / "seeded.pth")
+    assert load_model(tmp_path / "seeded.pth").module.roi_head is not None
