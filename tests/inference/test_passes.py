@@ -45,7 +45,7 @@ def alone(model, points):
         return model.predict(model.prepare(Batch.pack([{"points": points}])))[0]
 
 
-def assert_same(got, want, tolerance=2e-3, share=0.98):
+def assert_same(got, want, tolerance=2e-3, share=0.98, relative_from=np.inf):
     """Near ties may fall either way, so a `share` of the boxes or labels must agree."""
     got, want = (one if isinstance(one, dict) else vars(one) for one in (got, want))
     if want.get("boxes") is None:
@@ -53,8 +53,8 @@ def assert_same(got, want, tolerance=2e-3, share=0.98):
         assert (got["labels"] == want["labels"]).sum() >= (1 + 9 * share) / 10 * len(got["labels"])
         return
     rows = [np.c_[one["boxes"][:, :6], one["scores"], one["labels"]] for one in (got, want)]
-    # Untrained sizes can reach 100 km, where float32 has no millimetres.
-    distances = (np.abs(rows[0][:, None] - rows[1]) / np.maximum(np.abs(rows[1]) / 10, 1)).max(2)
+    scales = np.maximum(np.abs(rows[1]) / relative_from, 1)
+    distances = (np.abs(rows[0][:, None] - rows[1]) / scales).max(2)
     for axis in (0, 1):
         nearest = distances.min(axis, initial=np.inf)
         assert (nearest < tolerance).sum() >= share * len(nearest)
@@ -138,12 +138,13 @@ def test_a_fault_names_its_cloud(checkpoints, device):
 def test_a_replay_follows_the_model_in_any_thread_and_copy(checkpoints, gpu, name):
     model = load_model(checkpoints[name], device=gpu, dtype="float32")
     clouds = [cloud(count) for count in range(1000, 3000, 125)]
-    for _ in range(2):
+    # The grown weights give sizes of up to 100 km, where float32 has no millimetres.
+    for relative_from in (np.inf, 10):
         want = [alone(model.module, points) for points in clouds]
         with ThreadPoolExecutor(4) as pool:
             for pair in zip(pool.map(model.predict, clouds), want, strict=True):
-                assert_same(*pair)
-        assert_same(copy.deepcopy(model).predict(clouds[0]), want[0])
+                assert_same(*pair, relative_from=relative_from)
+        assert_same(copy.deepcopy(model).predict(clouds[0]), want[0], relative_from=relative_from)
         with torch.no_grad():
             for weight in model.module.parameters():
                 weight.mul_(1.1)
