@@ -5,6 +5,9 @@ import datetime
 
 import pytest
 import torch
+
+# Imported later, by DDP, it would keep the group's threads alive, and they can abort the exit.
+import torch.distributed.nn
 from comparisons import TOLERANCE, assert_near, assert_same_function
 from sparse_cases import random_tensor
 from torch import distributed, multiprocessing
