@@ -27,12 +27,12 @@ from .setting import Setting
 from .timing import Row, wall_ms
 
 MODELS = {  # the config, and the scan
-    "SECOND": ("second/second_kitti.py", "front"),
-    "CenterPoint": ("centerpoint/centerpoint_nuscenes.py", "full"),
+    "SECOND": PREDICTED["SECOND"],
+    "CenterPoint": PREDICTED["CenterPoint, nuScenes"],
     "VoxelNeXt": ("voxelnext/voxelnext_nuscenes.py", "full"),
     "TransFusion-L": ("transfusion/transfusion_nuscenes.py", "full"),
-    "MinkUNet34": ("minkunet/minkunet34_semantickitti.py", "full"),
-    "PointPillars": ("pointpillars/pointpillars_kitti.py", "front"),
+    "MinkUNet34": PREDICTED["MinkUNet34"],
+    "PointPillars": PREDICTED["PointPillars"],
 }
 ONLY_PT2 = {
     "Voxel R-CNN": ("voxel_rcnn/voxel_rcnn_kitti.py", "front"),

@@ -34,7 +34,7 @@ class TimedScenes(LidarDataset):
         return {
             "points": np.pad(points, ((0, 0), (0, self.width - 4))),
             "boxes": boxes,
-            "labels": np.array([self.names.index("car") for _ in boxes], np.int64),
+            "labels": np.full(len(boxes), self.names.index("car")),
             "velocities": np.zeros((len(boxes), 2), np.float32),
         }
 

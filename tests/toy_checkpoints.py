@@ -19,6 +19,12 @@ def cloud(count, width=4):
     return np.c_[xyz, rng.random((count, width - 3))].astype(np.float32)
 
 
+def odd_clouds():
+    damaged = cloud(900)
+    damaged[[0, 5, 9, 20], [0, 2, 3, 3]] = np.nan, np.inf, np.nan, -np.inf
+    return [cloud(4001), damaged, cloud(0), np.full((3, 4), np.nan, np.float32)]
+
+
 def save_lively(config, path, points=None):
     """An untrained model whose outputs vary enough to give boxes and several labels."""
     torch.manual_seed(0)

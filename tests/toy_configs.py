@@ -23,6 +23,7 @@ NARROW = {
     "model.backbone": dict(type="BEVBackbone", channels=[16, 16], layers=[1, 1]),
     "model.neck": dict(type="BEVNeck", channels=[16, 16]),
 }
+SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
 
 
 def detector(**overrides):
@@ -101,3 +102,8 @@ def segmentor(**overrides):
         "device": "cpu",
     }
     return load_config(MINKUNET, base | {k.replace("__", "."): v for k, v in overrides.items()})
+
+
+def scaled_by(divisor):
+    """The settings of a model that was trained on a user's folder."""
+    return dict(train_dataset=dict(type="FolderDataset", fields=dict(intensity=divisor)))

@@ -132,7 +132,7 @@ val_dataset = dict(_data, split="{self.val_split}")"""
 
 def recipe(epochs: int, batch_size: int, fine_tuning: bool, choice: Choice) -> str:
     """`epochs` and `batch_size` are those that suit a CPU."""
-    lr = min(choice.rate, 0.0002) if fine_tuning else choice.rate
+    lr = 0.0002 if fine_tuning else choice.rate
     epochs, batch_size = choice.by_size((epochs, batch_size), (4 * epochs, 2 * batch_size))
     note = choice.by_size("a CPU; more of them and a wider model do better", "a GPU")
     return f"""\

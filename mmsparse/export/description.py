@@ -1,6 +1,5 @@
 """What a file says about itself. docs/deployment.md describes the format."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from mmsparse import __version__
@@ -25,21 +24,19 @@ def describe(predictor: Predictor) -> dict[str, Any]:
     return about | {
         "columns": _columns(encoding, model.in_channels),
         "divisors": divisors,
-        "typical_tops": _typical_tops(predictor, divisors),
+        "typical_tops": _typical_tops(predictor),
         "origin": _origin(encoding),
         "block_size": encoding.block_size or (blocks and min(blocks.size)),
         "steps": list(steps(model, encoding, divisors)),
     }
 
 
-def _typical_tops(predictor: Predictor, left: Mapping[str, float | str]) -> dict[str, float]:
+def _typical_tops(predictor: Predictor) -> dict[str, float]:
     """The 99th percentiles in training of the fields whose scale matters, as a file takes them."""
-    tops = predictor.spread.tops if predictor.spread else ()
+    fields, tops = predictor.encoding.fields, predictor.spread.tops if predictor.spread else ()
     return {
-        name: float(f"{typical * divisor / float(left[name]):.3g}")
-        for (name, divisor), (_, typical, _) in zip(
-            predictor.encoding.fields.items(), tops, strict=False
-        )
+        name: float(f"{typical * divisor:.3g}")
+        for (name, divisor), (_, typical, _) in zip(fields.items(), tops, strict=False)
         if not isinstance(divisor, str)
     }
 

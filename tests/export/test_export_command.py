@@ -13,22 +13,14 @@ from exported_operators import PINNED, assert_operators_pinned
 from processes import run_python
 from project_files import ROOT, doc_examples
 from torch.export.passes import move_to_device_pass
-from toy_checkpoints import WITH_SHAPES, cloud, save_lively
-from toy_configs import NARROW, centerpoint, detector, pointpillars, segmentor
+from toy_checkpoints import WITH_SHAPES, cloud, odd_clouds, save_lively
+from toy_configs import NARROW, SHALLOW, centerpoint, detector, pointpillars, scaled_by, segmentor
 
 from mmsparse import load_model
 from mmsparse.__main__ import main
 from mmsparse.export import pt2_file
 
 CLASSES = detector().resolved()["classes"]
-SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
-
-
-def scaled_by(divisor):
-    """The settings of a model that was trained on a user's folder."""
-    return dict(train_dataset=dict(type="FolderDataset", fields=dict(intensity=divisor)))
-
-
 CONFIGS = {
     "second": lambda: detector(**NARROW, model__middle_encoder=SHALLOW),
     "minkunet": lambda: segmentor(model__centred=True),
@@ -66,12 +58,6 @@ def program(exported):
     return functools.cache(lambda name: torch.export.load(exported(f"{name}.pt2")).module())
 
 
-def clouds():
-    damaged = cloud(900)
-    damaged[[0, 5, 9, 20], [0, 2, 3, 3]] = np.nan, np.inf, np.nan, -np.inf
-    return [cloud(4001), damaged, cloud(0), np.full((3, 4), np.nan, np.float32)]
-
-
 def assert_predicted(found, want):
     found = dict(found)
     if want.confidence is not None:
@@ -86,8 +72,8 @@ def assert_predicted(found, want):
 
 def assert_equals_predict(run, checkpoint, device):
     model = load_model(checkpoint, device=device, dtype="float32")
-    assert len(set(model.predict(clouds()[0]).labels)) > 1
-    for points in clouds():
+    assert len(set(model.predict(odd_clouds()[0]).labels)) > 1
+    for points in odd_clouds():
         assert_predicted(run(torch.from_numpy(points).to(device)), model.predict(points))
 
 

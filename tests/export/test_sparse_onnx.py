@@ -11,8 +11,17 @@ import pytest
 import torch
 from processes import run_python
 from project_files import ROOT, doc_examples
-from toy_checkpoints import WITH_SHAPES, cloud, save_lively
-from toy_configs import NARROW, centerpoint, detector, segmentor, transfusion, voxelnext
+from toy_checkpoints import WITH_SHAPES, cloud, odd_clouds, save_lively
+from toy_configs import (
+    NARROW,
+    SHALLOW,
+    centerpoint,
+    detector,
+    scaled_by,
+    segmentor,
+    transfusion,
+    voxelnext,
+)
 
 from mmsparse import load_model, ops
 from mmsparse.__main__ import main
@@ -31,9 +40,7 @@ except ImportError as error:
 
 CLASSES = detector().resolved()["classes"]
 MANUAL = ROOT / "docs/deployment.md"
-SHALLOW = dict(type="SparseEncoder", channels=[16, 16], layers=[1, 1], final_channels=16)
 TASKS = dict(tasks=[CLASSES[1:], CLASSES[:1]], velocity=True, nms_radii=dict.fromkeys(CLASSES, 1))
-OWN_DATA = dict(train_dataset=dict(type="FolderDataset", fields=dict(intensity="cloud")))
 CONFIGS = {
     "second": lambda: detector(**NARROW, model__middle_encoder=SHALLOW),
     "centerpoint": lambda: centerpoint(TASKS, model__middle_encoder=SHALLOW),
@@ -41,7 +48,7 @@ CONFIGS = {
     "transfusion": lambda: transfusion(
         dict(score_threshold=0.001), model__middle_encoder=SHALLOW, voxel_size=[0.2] * 3
     ),
-    "minkunet": lambda: segmentor(**WITH_SHAPES, **OWN_DATA),  # as `init` writes it
+    "minkunet": lambda: segmentor(**WITH_SHAPES, **scaled_by("cloud")),  # as `init` writes it
 }
 
 # Stored files hold these nodes: the numbers of inputs and outputs, and the attributes besides
@@ -103,12 +110,6 @@ def runner(contents, threads=1, provider="CPUExecutionProvider"):
     assert session.get_providers()[0] == provider
     names = [output.name for output in session.get_outputs()]
     return lambda points: dict(zip(names, session.run(None, {"points": points}), strict=True))
-
-
-def odd_clouds():
-    damaged = cloud(900)
-    damaged[[0, 5, 9, 20], [0, 2, 3, 3]] = np.nan, np.inf, np.nan, -np.inf
-    return [cloud(4001), damaged, cloud(0), np.full((3, 4), np.nan, np.float32)]
 
 
 def assert_predicted(found, want):

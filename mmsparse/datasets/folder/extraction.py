@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmsparse.datasets.folder.timeline import POSES, SWEEPS_FOLDER, TIMES
+from mmsparse.datasets.folder.file_kinds import POSES, TIMES
+from mmsparse.datasets.folder.timeline import SWEEPS_FOLDER
 from mmsparse.datasets.sweeps import MAX_SWEEPS
 from mmsparse.io import Recording, RecordingPoses, read_poses
 from mmsparse.io.labelling import TOOLS

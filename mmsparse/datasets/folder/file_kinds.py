@@ -14,6 +14,7 @@ from mmsparse.io.scene_folders import as_one_file
 from mmsparse.io.text import first_lines
 from mmsparse.io.tracklets import FRAME_LIST
 
+POSES, TIMES = "poses", "times"  # the stems of a folder's tables
 CLASS_LISTS = (LABELCLOUD_CLASSES, "classes.txt")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "eval", "evaluation"), "val")
@@ -117,7 +118,7 @@ def is_note(path: Path) -> bool:
 
 def is_timeline(path: Path) -> bool:
     """Whether it is a table of the clouds' poses or times."""
-    return is_note(path) and path.stem.lower() in ("poses", "times")
+    return is_note(path) and path.stem.lower() in (POSES, TIMES)
 
 
 def is_tool_setting(path: Path) -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 
 from mmsparse.datasets.folder.file_kinds import (
     CLOUD_SUFFIXES,
+    POSES,
+    TIMES,
     Kind,
     is_note,
     kind_of,
@@ -24,7 +26,7 @@ from mmsparse.io.pose_files import PoseTable, lidar_poses, read_pose_table, stam
 from mmsparse.io.poses import SECOND, STILL
 from mmsparse.utils.checks import check_sizes
 
-POSES, TIMES, SWEEPS_FOLDER = "poses", "times", "earlier_sweeps"
+SWEEPS_FOLDER = "earlier_sweeps"
 USUAL_RATE = 10
 _LEVELS = 4  # of folders above a cloud, in which a table may name it
 # Ends in seconds, microseconds or nanoseconds since 1970.

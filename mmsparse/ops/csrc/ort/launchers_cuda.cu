@@ -1,23 +1,9 @@
-#include "common/carver.h"
 #include "common/cuda.cuh"
-#include "common/primitives.h"
+#include "common/sort_buffers.h"
 #include "ort/launchers.h"
 
 namespace mmsparse::cuda {
 namespace {
-
-struct SortSpace {
-  uint32_t *keys, *sorted_keys;
-  int *items, *sorted_items;
-  char* rest;
-
-  SortSpace(Carver& carver, int count)
-      : keys(carver.take<uint32_t>(count)),
-        sorted_keys(carver.take<uint32_t>(count)),
-        items(carver.take<int>(count)),
-        sorted_items(carver.take<int>(count)),
-        rest(carver.take(sort_workspace_bytes(count))) {}
-};
 
 __global__ void scan_kernel(const LargestJob job) {
   if (item_index() < job.rows) job.scan(item_index());
@@ -51,7 +37,7 @@ __global__ void angles_kernel(const float* y, const float* x, float* out, int64_
 int64_t largest_workspace_bytes(const LargestJob& job) {
   if (job.scans()) return 0;
   Carver carver;
-  const SortSpace space(carver, job.rows * job.length);
+  const SortBuffers space(carver, job.rows * job.length);
   return carver.used;
 }
 
@@ -60,19 +46,19 @@ void find_largest(const Context& context, const LargestJob& job, char* workspace
   if (job.scans()) return launch_items(context, scan_kernel, job.rows, job);
   const int total = job.rows * job.length;
   Carver carver{workspace};
-  SortSpace space(carver, total);
+  SortBuffers space(carver, total);
   const auto sort = [&](int bits) {
-    sort_pairs(context, space.keys, space.items, space.sorted_keys, space.sorted_items, total, bits,
-               space.rest);
-    std::swap(space.items, space.sorted_items);
+    sort_pairs(context, space.keys, space.rows, space.sorted_keys, space.sorted_rows, total, bits,
+               space.sort);
+    std::swap(space.rows, space.sorted_rows);
   };
-  launch_items(context, value_keys_kernel, total, job, space.keys, space.items);
+  launch_items(context, value_keys_kernel, total, job, space.keys, space.rows);
   sort(32);
   if (job.rows > 1) {
-    launch_items(context, row_keys_kernel, total, job, space.items, space.keys);
+    launch_items(context, row_keys_kernel, total, job, space.rows, space.keys);
     sort(32 - __builtin_clz(job.rows - 1));
   }
-  launch_items(context, places_kernel, job.rows * job.count, job, space.items);
+  launch_items(context, places_kernel, job.rows * job.count, job, space.rows);
 }
 
 void find_angles(const Context& context, const float* y, const float* x, float* out,

@@ -1,27 +1,13 @@
-#include "common/carver.h"
 #include "common/cuda.cuh"
-#include "common/primitives.h"
+#include "common/sort_buffers.h"
 #include "site_order/site_order.h"
 
 namespace mmsparse::cuda {
 namespace {
 
-struct Buffers {
-  uint32_t *keys, *sorted_keys;
-  int *rows, *sorted_rows;
-  void* sort;
-
-  Buffers(Carver& carver, int count)
-      : keys(carver.take<uint32_t>(count)),
-        sorted_keys(carver.take<uint32_t>(count)),
-        rows(carver.take<int>(count)),
-        sorted_rows(carver.take<int>(count)),
-        sort(carver.take(sort_workspace_bytes(count))) {}
-};
-
 // `order` is that of the pass before, if there was one.
 __global__ void site_keys_kernel(const SiteOrderJob job, const SortPass pass, const int* order,
-                                 const Buffers buffers) {
+                                 const SortBuffers buffers) {
   const int64_t i = item_index();
   if (i >= job.rows.capacity) return;
   const int row = buffers.rows[i] = order ? order[i] : int(i);
@@ -37,14 +23,14 @@ __global__ void ordered_sites_kernel(const SiteOrderJob job, const int* order) {
 
 int64_t site_order_workspace_bytes(int rows) {
   Carver carver;
-  Buffers{carver, rows};
+  SortBuffers{carver, rows};
   return carver.used;
 }
 
 void sort_sites(const Context& context, const SiteOrderJob& job, void* workspace) {
   const int count = job.rows.capacity;
   Carver carver{static_cast<char*>(workspace)};
-  const Buffers buffers(carver, count);
+  const SortBuffers buffers(carver, count);
   for (int p = 0; p < job.pass_count; ++p) {
     const int* order = p ? buffers.sorted_rows : nullptr;
     launch_items(context, site_keys_kernel, count, job, job.passes[p], order, buffers);
