@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,11 +18,13 @@ from mmsparse.io.whole_numbers import check_labels_fit, whole_range
 
 POINT_KEYS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices")
 COLOUR_KEYS = ("rgb", "color", "colors", "colour", "colours")
+# NumPy parses a header with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_PARSING = threading.Lock()
 
 
 def read_array(path: Path) -> np.ndarray:
     size = check_file(path)
-    with open(path, "rb") as file, blaming(path, "a .npy file"):
+    with open(path, "rb") as file, blaming(path, "a .npy file"), _PARSING:
         return _read_member(path, file, size)
 
 
@@ -47,14 +50,14 @@ def _read_archive(path: Path) -> dict[str, np.ndarray]:
             )
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
-                with archive.open(member) as file:
+                with archive.open(member) as file, _PARSING:
                     arrays[member.filename[:-4]] = _read_member(path, file, member.file_size)
     return arrays
 
 
 def has_names(path: Path) -> bool:
     """Whether a .npy file holds records."""
-    with blaming(path, "a .npy file"):
+    with blaming(path, "a .npy file"), _PARSING:
         return bool(np.load(path, mmap_mode="r").dtype.names)
 
 
